@@ -1,0 +1,1 @@
+from .data.transitions import Transitions as Transitions
