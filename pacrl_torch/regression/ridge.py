@@ -1,0 +1,117 @@
+"""Ridge regression: one eigendecomposition serves every target and every penalty."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .base import Covariates, Predictor, Regressor, rows_by_code, standardiser
+
+Design = Callable[[Covariates], Tensor]
+
+
+@dataclass(frozen=True)
+class RidgeMoments:
+    """Additive float64 sums over rows of a design X and targets Y."""
+
+    gram: Tensor  # XᵀX, (d, d)
+    cross: Tensor  # XᵀY, (d, k)
+    squares: Tensor  # Σ y², (k,)
+    count: int
+
+    @classmethod
+    def of(cls, design: Tensor, targets: Tensor) -> "RidgeMoments":
+        """The moments of an (n, d) design and (n, k) targets."""
+        return cls(design.T @ design, design.T @ targets, targets.square().sum(0), len(design))
+
+    def __add__(self, other: "RidgeMoments") -> "RidgeMoments":
+        return RidgeMoments(
+            self.gram + other.gram,
+            self.cross + other.cross,
+            self.squares + other.squares,
+            self.count + other.count,
+        )
+
+    def solve(self, penalty: float | None = None) -> Tensor:
+        """The (d, k) weights that minimise ‖Xw - y‖² + penalty·‖w‖².
+
+        Without a penalty, each target takes the one with the least generalised cross-validation
+        error, from a grid that follows the scale of the design.
+        """
+        eigenvalues, basis = torch.linalg.eigh(self.gram)
+        eigenvalues = eigenvalues.clamp_min(0)[:, None]
+        projections = basis.T @ self.cross
+        if penalty is not None:
+            return basis @ (projections / (eigenvalues + penalty))
+        largest = float(eigenvalues.max()) or 1.0
+        grid = largest * torch.logspace(-11, 2, 40, dtype=torch.float64, device=basis.device)
+        inverse = 1 / (eigenvalues + grid)
+        explained = ((eigenvalues + 2 * grid) * inverse.square()).T @ projections.square()
+        freedom = (eigenvalues * inverse).sum(0)
+        # Counting each degree of freedom 1.4 times keeps the criterion away from interpolation.
+        spare = (self.count - 1.4 * freedom)[:, None]
+        errors = (self.squares - explained).clamp_min(0) / spare.square()
+        best = torch.where(spare > 0, errors, torch.inf).argmin(0)
+        return basis @ (projections * inverse[:, best])
+
+
+class Ridge(Regressor):
+    """Ridge regression on the standardised observations and a constant, one fit per action.
+
+    Subclasses replace `design`, and may share one fit between the actions.
+
+    Args:
+        penalty: The weight on ‖w‖², added to the sum of squares. By default each target's is
+            chosen by generalised cross-validation.
+    """
+
+    per_action = True
+
+    def __init__(self, *, penalty: float | None = None) -> None:
+        if penalty is not None and not penalty > 0:
+            raise ValueError(f"penalty must be positive, or None to choose it; got {penalty}.")
+        self.penalty = penalty
+
+    def design(self, covariates: Covariates, seed: int) -> Design:
+        """The map from covariates to the design matrix. It never sees a target."""
+        standardise = standardiser(covariates.observations)
+        return lambda rows: torch.nn.functional.pad(
+            standardise(rows.observations), (0, 1), value=1.0
+        )
+
+    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
+        design = self.design(covariates, seed)
+        weights = {
+            block: RidgeMoments.of(design(covariates[rows]), targets[rows]).solve(self.penalty)
+            for block, rows in self._blocks(covariates).items()
+        }
+
+        def predict(new: Covariates) -> Tensor:
+            predictions = targets.new_zeros(len(new), targets.shape[1])
+            for block, rows in self._blocks(new).items():
+                if block in weights:
+                    predictions[rows] = design(new[rows]) @ weights[block]
+            return predictions
+
+        return predict
+
+    def cross_fit(
+        self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0
+    ) -> Tensor:
+        """As the base class, but each fold's moments are computed once and then added."""
+        design = self.design(covariates, seed)
+        predictions = torch.zeros_like(targets)
+        for block in self._blocks(covariates).values():
+            parts = [block[rows] for rows in rows_by_code(folds[block]).values()]
+            designs = [design(covariates[rows]) for rows in parts]
+            moments = [RidgeMoments.of(x, targets[r]) for x, r in zip(designs, parts, strict=True)]
+            for held, rows in enumerate(parts):
+                if others := moments[:held] + moments[held + 1 :]:
+                    weights = sum(others[1:], others[0]).solve(self.penalty)
+                    predictions[rows] = designs[held] @ weights
+        return predictions
+
+    def _blocks(self, covariates: Covariates) -> dict[int, Tensor]:
+        codes = covariates.action_codes()
+        return rows_by_code(codes if self.per_action else torch.zeros_like(codes))

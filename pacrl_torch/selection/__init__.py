@@ -1,0 +1,1 @@
+"""Choosing among Q-functions and policies: BERMIN, its rivals and candidate learners."""
