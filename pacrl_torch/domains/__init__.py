@@ -1,0 +1,1 @@
+"""Simulators with batched dynamics, a policy to evaluate and true values."""
