@@ -1,1 +1,14 @@
+from .bellman.lstd import lstd as lstd
+from .bellman.moments import td_moments as td_moments
+from .data.source import TransitionStream as TransitionStream
 from .data.transitions import Transitions as Transitions
+from .features.base import FeatureMap as FeatureMap
+from .features.base import as_features as as_features
+from .features.discrete import OneHot as OneHot
+from .features.discrete import StateAction as StateAction
+from .features.smooth import FourierFeatures as FourierFeatures
+from .features.smooth import RadialFeatures as RadialFeatures
+from .features.tiles import TileCoding as TileCoding
+from .posteriors.gaussian import GaussianPosterior as GaussianPosterior
+from .posteriors.interpolated import LambdaPosterior as LambdaPosterior
+from .posteriors.prior import GaussianPrior as GaussianPrior

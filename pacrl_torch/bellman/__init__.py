@@ -1,0 +1,1 @@
+"""Multi-step targets, additive moments, LSTD and variance estimates."""

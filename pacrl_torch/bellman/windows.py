@@ -1,0 +1,90 @@
+"""Multi-step targets: the discounted rewards of a stretch of steps, and what follows it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..data.episodes import Episodes
+from ..data.ranges import ReturnRange
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Stretches of consecutive steps. The target is ``returns + discounts * V(end state)``.
+
+    Attributes:
+        first: the position of the first step; the start state is ``observations[first]``.
+        last: the position of the last step; the end state is ``next_observations[last]``.
+        returns: Σ_t γ^t r_t over the stretch.
+        discounts: γ^steps, and exactly 0 after a termination.
+        complete: whether the stretch has its full horizon or ends in a termination.
+    """
+
+    first: Tensor
+    last: Tensor
+    returns: Tensor
+    discounts: Tensor
+    complete: Tensor
+
+
+def returns_to_go(episodes: Episodes, gamma: float) -> Tensor:
+    """(n,) the discounted sum of the logged rewards from each position to its episode's end."""
+    total = episodes.data.rewards.clone()
+    remaining = episodes.lengths[episodes.owner] - episodes.steps
+    for level in range((int(episodes.lengths.max()) - 1).bit_length()):
+        span = 2**level  # `total` covers this many steps, and doubles them
+        total[:-span] += torch.where(remaining[:-span] > span, total[span:], 0) * gamma**span
+    return total
+
+
+def windows(
+    episodes: Episodes,
+    *,
+    gamma: float,
+    horizon: int | None,
+    every_step: bool = False,
+    to_go: Tensor | None = None,
+) -> Windows:
+    """Cut a window of at most ``horizon`` steps (None: to the end) from the start of each episode.
+
+    With ``every_step``, one starts at every position. Positions refer to ``episodes.data``.
+    ``to_go`` saves computing `returns_to_go` again.
+    """
+    first, end = episodes.starts, episodes.ends
+    if every_step:
+        first, end = torch.arange(len(episodes.data), device=end.device), end[episodes.owner]
+    last = end if horizon is None else torch.minimum(end, first + (horizon - 1))
+    steps = last - first + 1
+    decay = gamma ** steps.double()
+    if horizon == 1:
+        returns = episodes.data.rewards[first]
+    else:
+        to_go = returns_to_go(episodes, gamma) if to_go is None else to_go
+        beyond = torch.where(last < end, to_go[torch.minimum(last + 1, end)], 0)
+        returns = to_go[first] - decay * beyond
+    terminated = episodes.data.terminations[last]
+    complete = terminated if horizon is None else terminated | (steps == horizon)
+    return Windows(first, last, returns, torch.where(terminated, 0, decay), complete)
+
+
+def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tensor:
+    """Refuse data that contradicts the declared ranges, and return `returns_to_go`."""
+    rewards = episodes.data.rewards
+    limits.check(torch.empty_like(rewards).scatter_(0, episodes.order, rewards))
+    to_go = returns_to_go(episodes, gamma)
+    # Walk back from each episode's end: the return must be able to lie in the range.
+    remaining = episodes.lengths[episodes.owner] - episodes.steps
+    tail = torch.where(episodes.terminated[episodes.owner], 0, gamma ** remaining.double())
+    lowest, highest = to_go + tail * limits.low, to_go + tail * limits.high
+    outside = (lowest > limits.high + limits.slack) | (highest < limits.low - limits.slack)
+    if outside.any():
+        at = int(outside.nonzero()[0])
+        above = bool(lowest[at] > limits.high)
+        seen = f"at least {float(lowest[at]):g}" if above else f"at most {float(highest[at]):g}"
+        raise ValueError(
+            f"The return from row {int(episodes.order[at])} is {seen}, outside return_range="
+            f"({limits.low:g}, {limits.high:g}). Declare a range that holds the return-to-go "
+            "from every state."
+        )
+    return to_go

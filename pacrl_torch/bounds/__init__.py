@@ -1,0 +1,1 @@
+"""The three losses, concentration inequalities and certificates."""

@@ -1,0 +1,1 @@
+"""Logged transitions, their episodes, and the readers of files."""

@@ -1,0 +1,58 @@
+"""Checks of users' numbers, with errors that name the argument and the remedy."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_numbers(values: Any, name: str) -> Tensor:
+    """Turn an array, tensor or nested list into a tensor of finite numbers, keeping its precision."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+            if array.dtype.kind == "O":
+                array = array.astype(np.float64)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"{name} holds {array.dtype} values. Encode them as real numbers.")
+        if array.dtype.kind == "u" and array.itemsize > 1:  # torch computes little with these
+            array = array.astype(np.int64)
+        values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    values = values.detach()
+    if values.is_floating_point() and not (values.sum().isfinite() or values.isfinite().all()):
+        row = int(torch.atleast_1d(~values.isfinite()).nonzero()[0, 0])
+        raise ValueError(f"{name} is NaN or infinite in row {row}. Repair or remove that entry.")
+    return values
+
+
+def check_gamma(gamma: float) -> float:
+    """Return the discount as a float in [0, 1]."""
+    if not isinstance(gamma, Real | Tensor) or not 0 <= gamma <= 1:
+        raise ValueError(f"gamma is {gamma!r}. Pass a discount between 0 and 1.")
+    return float(gamma)
+
+
+def check_delta(delta: float) -> float:
+    """Return the allowed probability of failure as a float in (0, 1)."""
+    if not isinstance(delta, Real | Tensor) or not 0 < delta < 1:
+        raise ValueError(f"delta is {delta!r}. Pass a probability strictly between 0 and 1.")
+    return float(delta)
+
+
+def check_count(count: int, name: str) -> int:
+    """Return a whole number of at least 1."""
+    if not isinstance(count, Integral) or count < 1:
+        raise ValueError(f"{name} is {count!r}. Pass a whole number of at least 1.")
+    return int(count)
+
+
+def check_at_least(number: float, least: float, name: str) -> float:
+    """Return a finite float of at least ``least``."""
+    if not isinstance(number, Real | Tensor) or not least <= number < math.inf:
+        raise ValueError(f"{name} is {number!r}. Pass a finite number of at least {least:g}.")
+    return float(number)

@@ -1,0 +1,181 @@
+"""Find the trajectories in a batch of rows, and the independent units that they form."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .transitions import Transitions
+
+_ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """The trajectories of a batch. Positions refer to ``data``, which holds them end to end.
+
+    Attributes:
+        data: the rows in episode order. Episodes of one unit are adjacent.
+        order: (n,) the original row at each position.
+        starts, lengths: (episodes,) first position and number of steps.
+        units: (episodes,) the id of the independent unit: the group, else the episode.
+        unknown: why the units are not known to be independent, or None. If it is set, the
+            episodes are merely runs of rows that chain.
+        joined: how many truncated episodes went on in the next row, and were joined to it.
+        ambiguous: how many of those joints are at a state where other episodes begin, and so
+            may be a restart that landed there by chance.
+    """
+
+    data: Transitions
+    order: Tensor
+    starts: Tensor
+    lengths: Tensor
+    units: Tensor
+    unknown: str | None = None
+    joined: int = 0
+    ambiguous: int = 0
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """(episodes,) the last position of each episode."""
+        return self.starts + self.lengths - 1
+
+    @cached_property
+    def terminated(self) -> Tensor:
+        """(episodes,) whether the task itself ended."""
+        return self.data.terminations[self.ends]
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """(n,) the episode of each position."""
+        return torch.repeat_interleave(self.lengths, output_size=len(self.data))
+
+    @cached_property
+    def steps(self) -> Tensor:
+        """(n,) the number of earlier steps in each position's episode."""
+        return torch.arange(len(self.data), device=self.starts.device) - self.starts[self.owner]
+
+    @cached_property
+    def leads(self) -> Tensor:
+        """(episodes,) whether an episode is the first of its unit."""
+        return _after(self.units[1:] != self.units[:-1])
+
+    def cut(self, starts: Tensor, lengths: Tensor, units: Tensor) -> "Episodes":
+        """Return the given stretches of positions, each within one episode, as episodes."""
+        offsets = lengths.cumsum(0) - lengths
+        rows = torch.repeat_interleave(starts - offsets, lengths)
+        rows = rows + torch.arange(len(rows), device=rows.device)
+        return Episodes(self.data[rows], self.order[rows], offsets, lengths, units, self.unknown)
+
+    def select(self, chosen: Tensor) -> "Episodes":
+        """Return the episodes that a mask or an index picks."""
+        return self.cut(self.starts[chosen], self.lengths[chosen], self.units[chosen])
+
+
+def find_episodes(data: Transitions) -> Episodes:
+    """Delimit episodes by their ids or, without ids, by the end flags."""
+    if len(data) == 0:
+        raise ValueError("The data has no rows. Pass at least one transition.")
+    order = torch.arange(len(data), device=data.rewards.device)
+    unknown, joined, ambiguous = None, 0, 0
+    if data.episode_ids is None:
+        begins, unknown, joined, ambiguous = _delimit_by_flags(data)
+    else:
+        if (data.episode_ids[1:] < data.episode_ids[:-1]).any():
+            order = data.episode_ids.argsort(stable=True)
+            data = data[order]
+        begins = _delimit_by_ids(data, order)
+    starts = begins.nonzero().squeeze(1)
+    lengths = starts.diff(append=starts.new_tensor([len(data)]))
+    ids = data.episode_ids if data.group_ids is None else data.group_ids
+    units = torch.arange(len(starts), device=starts.device) if ids is None else ids[starts]
+    episodes = Episodes(data, order, starts, lengths, units, unknown, joined, ambiguous)
+    return episodes if data.group_ids is None or unknown else _gather_groups(episodes)
+
+
+def row_units(data: Transitions) -> Tensor:
+    """(n,) the unit of each row, in the rows' own order. A split must not cut a unit."""
+    episodes = find_episodes(data)
+    return torch.empty_like(episodes.order).scatter_(
+        0, episodes.order, episodes.units[episodes.owner]
+    )
+
+
+def _after(breaks: Tensor) -> Tensor:
+    """Mark the first entry, and each entry that follows a break."""
+    return torch.cat([breaks.new_ones(1), breaks])
+
+
+def _differ(first: Tensor, second: Tensor, *, rounding: float = 0.0) -> Tensor:
+    unequal = first != second
+    if rounding and first.is_floating_point() and len(first):
+        unequal = (first - second).abs() > rounding * first.abs().amax(0)
+    return unequal.flatten(1).any(1) if unequal.ndim > 1 else unequal
+
+
+def _delimit_by_ids(data: Transitions, order: Tensor) -> Tensor:
+    assert data.episode_ids is not None
+    same = data.episode_ids[1:] == data.episode_ids[:-1]
+    after, before = data.next_observations[:-1], data.observations[1:]
+    broken = same & _differ(after, before)
+    if broken.any():
+        broken &= _differ(after, before, rounding=_ROUNDING)
+    for fault, cause in (
+        (same & data.terminations[:-1], "follows a termination in"),
+        (broken, "does not start at the next observation of"),
+    ):
+        if fault.any():
+            at = int(fault.nonzero()[0])
+            raise ValueError(
+                f"Row {int(order[at + 1])} {cause} row {int(order[at])}, though both have the "
+                "same episode_ids value. Give each trajectory its own id and keep its rows in "
+                "order, or leave episode_ids out to fit without a certificate."
+            )
+    return _after(~same)
+
+
+def _delimit_by_flags(data: Transitions) -> tuple[Tensor, str | None, int, int]:
+    jumps = _differ(data.next_observations[:-1], data.observations[1:])
+    terminated, truncated = data.terminations[:-1], data.truncations[:-1]
+    breaks = jumps | terminated
+    if data.group_ids is not None:  # groups name their units, so nothing needs to be joined
+        breaks = breaks | truncated
+    begins = _after(breaks)
+    if (unexplained := jumps & ~terminated & ~truncated).any():
+        row = int(unexplained.nonzero()[0]) + 1
+        reason = (
+            f"row {row} does not continue row {row - 1}, which has no end flag, so the "
+            "independent units are unknown. Pass episode_ids, or arange(n) for independent rows"
+        )
+        return begins, reason, 0, 0
+    joints = data.observations[1:][truncated & ~breaks]
+    if len(joints) == 0:
+        return begins, None, 0, 0
+    states = torch.cat([joints, data.observations[begins]])
+    codes = states.reshape(len(states), -1).unique(dim=0, return_inverse=True)[1]
+    ambiguous = torch.isin(codes[: len(joints)], codes[len(joints) :])
+    return begins, None, len(joints), int(ambiguous.sum())
+
+
+def _gather_groups(episodes: Episodes) -> Episodes:
+    mixed = episodes.data.group_ids != episodes.units[episodes.owner]
+    if mixed.any():
+        raise ValueError(
+            f"group_ids changes within an episode, in row {int(episodes.order[mixed][0])}. "
+            "Give all rows of an episode one group, and each episode its own episode_ids value."
+        )
+    if (episodes.units[1:] < episodes.units[:-1]).any():
+        episodes = episodes.select(episodes.units.argsort(stable=True))
+    first = episodes.data.observations[episodes.starts]
+    apart = ~episodes.leads[1:] & _differ(first[1:], first[:-1])
+    if apart.any():
+        row = int(episodes.order[episodes.starts[1:][apart][0]])
+        raise ValueError(
+            f"The episode that begins in row {row} starts in another state than the rest of its "
+            "group. group_ids is for rollouts from one first state; otherwise leave it out."
+        )
+    return episodes

@@ -1,0 +1,149 @@
+"""The record that every function of the library reads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .checks import as_numbers
+
+FIELDS = (
+    "observations",
+    "actions",
+    "rewards",
+    "next_observations",
+    "terminations",
+    "truncations",
+    "episode_ids",
+    "group_ids",
+)
+
+
+class Transitions:
+    """A batch of n logged steps. Arrays may be NumPy, torch or lists; they are kept as tensors.
+
+    Args:
+        observations: (n, ...) the state before each step.
+        rewards: (n,) the reward of each step.
+        next_observations: (n, ...) the state after each step.
+        actions: (n, ...), needed only for action values.
+        terminations: (n,) true where the task itself ended, so that no reward follows.
+        truncations: (n,) true where the log stopped although the task would have gone on.
+            A row with both flags is a termination.
+        episode_ids: (n,) numbers or text. Rows with one id are one trajectory, in order, and
+            trajectories are independent. ``arange(n)`` declares independent rows.
+        group_ids: (n,) episodes with one id are independent rollouts from the same first state.
+    """
+
+    observations: Tensor
+    actions: Tensor | None
+    rewards: Tensor
+    next_observations: Tensor
+    terminations: Tensor
+    truncations: Tensor
+    episode_ids: Tensor | None
+    group_ids: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        observations: Any,
+        rewards: Any,
+        next_observations: Any,
+        actions: Any = None,
+        terminations: Any = None,
+        truncations: Any = None,
+        episode_ids: Any = None,
+        group_ids: Any = None,
+    ) -> None:
+        self.rewards = _column(as_numbers(rewards, "rewards"), "rewards").double()
+        if len(self) == 0:
+            raise ValueError("rewards is empty. Pass at least one transition.")
+        before = as_numbers(observations, "observations")
+        after = as_numbers(next_observations, "next_observations")
+        common = torch.promote_types(before.dtype, after.dtype)
+        self.observations, self.next_observations = before.to(common), after.to(common)
+        self.actions = None if actions is None else as_numbers(actions, "actions")
+        self.terminations = _flags(terminations, "terminations", len(self))
+        self.truncations = _flags(truncations, "truncations", len(self))
+        self.episode_ids = _ids(episode_ids, "episode_ids")
+        self.group_ids = _ids(group_ids, "group_ids")
+        for name in FIELDS:
+            field = getattr(self, name)
+            if field is None:
+                continue
+            if field.shape[:1] != (len(self),):
+                raise ValueError(
+                    f"{name} has shape {tuple(field.shape)}, but rewards has {len(self)} rows. "
+                    "Give every array one row for each transition."
+                )
+            setattr(self, name, field.to(before.device))
+        if before.shape != after.shape:
+            raise ValueError(
+                f"observations has shape {tuple(before.shape)} and next_observations "
+                f"{tuple(after.shape)}. Give both the same coordinates."
+            )
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"Transitions({len(self)} rows, observations {tuple(self.observations.shape[1:])})"
+
+    def __getitem__(self, rows: Any) -> "Transitions":
+        """Select rows by a slice, a mask or indices."""
+        index = [rows] if isinstance(rows, int) else rows
+        return self._map(lambda name: getattr(self, name)[index])
+
+    def to(self, device: torch.device | str | None) -> "Transitions":
+        """Return the same rows on a device."""
+        return self._map(lambda name: getattr(self, name).to(device=device))
+
+    @staticmethod
+    def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
+        """Join batches. Ids are kept as they are, so equal ids in two parts are one episode."""
+        for name in FIELDS:
+            if len({getattr(part, name) is None for part in parts}) != 1:
+                raise ValueError(f"Give {name} in all of the parts, or in none.")
+        return parts[0]._map(lambda name: torch.cat([getattr(part, name) for part in parts]))
+
+    def _map(self, field: Callable[[str], Tensor]) -> "Transitions":
+        """Rebuild from fields that are already checked."""
+        mapped = object.__new__(Transitions)
+        for name in FIELDS:
+            setattr(mapped, name, None if getattr(self, name) is None else field(name))
+        return mapped
+
+
+def _column(values: Tensor, name: str) -> Tensor:
+    if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}. Give one value for each row.")
+    return values.reshape(-1)
+
+
+def _flags(values: Any, name: str, rows: int) -> Tensor:
+    if values is None:
+        return torch.zeros(rows, dtype=torch.bool)
+    flags = _column(as_numbers(values, name), name)
+    if flags.dtype != torch.bool and (odd := (flags != 0) & (flags != 1)).any():
+        row = int(odd.nonzero()[0])
+        raise ValueError(f"{name} is {flags[row].item()} in row {row}. Use only 0 and 1.")
+    return flags.bool()
+
+
+def _ids(values: Any, name: str) -> Tensor | None:
+    if values is None:
+        return None
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype.kind in "OSUT":
+            for row, value in enumerate(array.reshape(-1).tolist()):
+                if value is None or value != value:
+                    raise ValueError(f"{name} is missing in row {row}. Give every row an id.")
+            values = np.unique(array.astype(str), return_inverse=True)[1]
+    ids = _column(as_numbers(values, name), name)
+    if ids.is_floating_point() and (ids != ids.long()).any():
+        ids = ids.unique(return_inverse=True)[1]
+    return ids.long()

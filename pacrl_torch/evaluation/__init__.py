@@ -1,0 +1,1 @@
+"""Descent, and the whole job of fitting and certifying a value function."""

@@ -1,0 +1,1 @@
+"""Maps from observations to features. Sparse ones stay sparse."""

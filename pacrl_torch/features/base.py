@@ -1,0 +1,150 @@
+"""What every feature map offers, and the wrapper that gives it to a user's callable."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..data.checks import as_numbers
+from .rows import DenseRows, Rows
+
+MAX_DENSE_FEATURES = 4096
+MAX_SPARSE_FEATURES = 2**20
+BLOCK_ENTRIES = 2**19  # numbers encoded at a time, so that work stays in the processor's cache
+
+
+class FeatureMap(nn.Module):
+    """Observations (n, ...) to features (n, ``size``).
+
+    A subclass defines `encode`. One that names itself (``class A(FeatureMap, name="a")``) and
+    defines `arguments` is saved with a result and rebuilt from them.
+
+    Attributes:
+        size: the number of features d.
+        entries: how many of them are stored for one observation; less than d if sparse.
+    """
+
+    saveable: ClassVar[dict[str, type["FeatureMap"]]] = {}
+
+    def __init_subclass__(cls, *, name: str | None = None) -> None:
+        super().__init_subclass__()
+        if name is not None:
+            FeatureMap.saveable[name] = cls
+
+    def __init__(self, size: int, *, entries: int | None = None) -> None:
+        """``entries`` is given only by sparse maps."""
+        super().__init__()
+        self.size, self.entries, self.sparse = size, entries or size, entries is not None
+        kind, limit = (
+            ("sparse", MAX_SPARSE_FEATURES) if self.sparse else ("dense", MAX_DENSE_FEATURES)
+        )
+        if not 1 <= size <= limit:
+            raise ValueError(
+                f"{size:,} features were asked for; the limit for {kind} features is 1 to "
+                f"{limit:,}. Use fewer coordinates or a coarser resolution."
+            )
+
+    def encode(self, observations: Tensor) -> Rows:
+        """The float64 features of a batch, sparse where they can be."""
+        raise NotImplementedError
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments that rebuild this map: tensors, JSON values or other feature maps."""
+        raise NotImplementedError
+
+    @property
+    def centres(self) -> Tensor | None:
+        """(d, k) where each feature lies, scaled to about the unit box, for smoothness priors."""
+        return None
+
+    @property
+    def trainable(self) -> bool:
+        """Whether gradients would change the features."""
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def block(self) -> int:
+        """How many observations to encode at a time."""
+        return max(BLOCK_ENTRIES // self.entries, 1024)
+
+    def forward(self, observations: Any) -> Tensor:
+        """The features as a dense (n, d) float64 tensor."""
+        return self.encode(as_numbers(observations, "observations")).dense()
+
+    def values(self, observations: Tensor, weights: Tensor) -> Tensor:
+        """φ(x)ᵀw for each observation, without holding all the features at once."""
+        return torch.cat([self.encode(part) @ weights for part in observations.split(self.block)])
+
+
+class CallableFeatures(FeatureMap):
+    """A user's function or module. It sees observations in its parameters' dtype, if it has any."""
+
+    def __init__(self, function: Callable[[Tensor], Any], example: Tensor) -> None:
+        super().__init__(call_on(function, example[:2]).reshape(len(example[:2]), -1).shape[1])
+        self.function = function
+
+    def encode(self, observations: Tensor) -> Rows:
+        matrix = call_on(self.function, observations)
+        if matrix.shape[:1] != observations.shape[:1] or matrix.numel() != len(matrix) * self.size:
+            raise ValueError(
+                f"features gave shape {tuple(matrix.shape)} for {len(observations)} observations. "
+                f"Return the same {self.size} features for each."
+            )
+        as_numbers(matrix, "The output of features")
+        return DenseRows(matrix.reshape(len(matrix), self.size))
+
+
+def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
+    """Call a user's function or module, and return float64 on the observations' device."""
+    inputs = observations
+    if isinstance(function, nn.Module):
+        like = next((p for p in function.parameters() if p.is_floating_point()), None)
+        looks_up = any(isinstance(part, nn.Embedding) for part in function.modules())
+        if like is not None:
+            keep = looks_up and not inputs.is_floating_point()
+            inputs = inputs.to(like.device, inputs.dtype if keep else like.dtype)
+    output = function(inputs)
+    if isinstance(output, Tensor) and output.layout != torch.strided:
+        output = output.to_dense()
+    return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
+
+
+def as_features(features: Callable[[Tensor], Any], example: Tensor) -> FeatureMap:
+    """Wrap any callable as a `FeatureMap`; ``example`` is a batch of observations."""
+    if isinstance(features, FeatureMap):
+        return features
+    if not callable(features):
+        raise ValueError(
+            f"features is a {type(features).__name__}. Pass a feature map such as TileCoding, "
+            "or a function from (n, ...) observations to (n, d) features."
+        )
+    return CallableFeatures(features, example)
+
+
+def as_box(low: Any, high: Any) -> tuple[Tensor, Tensor]:
+    """Check the corners of a box, and return them as float64 vectors."""
+    lower = as_numbers(low, "low").double().reshape(-1)
+    upper = as_numbers(high, "high").double().reshape(-1)
+    if lower.shape != upper.shape or not (lower < upper).all():
+        raise ValueError(
+            f"low={lower.tolist()} and high={upper.tolist()} are no box. Give both one finite "
+            "number for each coordinate, with low below high."
+        )
+    return lower.clone(), upper.clone()
+
+
+def as_points(observations: Tensor, coordinates: int) -> Tensor:
+    """Flatten observations to float64 (n, coordinates)."""
+    if observations.shape[1:].numel() != coordinates:
+        raise ValueError(
+            f"The features expect observations of shape (n, {coordinates}), but got "
+            f"{tuple(observations.shape)}. Pass a batch, with features built for its coordinates."
+        )
+    return observations.reshape(-1, coordinates).double()
+
+
+def lattice(per_axis: int, axes: int) -> Tensor:
+    """(per_axis ** axes, axes) all whole-numbered points, the first axis changing fastest."""
+    strides = per_axis ** torch.arange(axes)
+    return (torch.arange(per_axis**axes)[:, None] // strides % per_axis).double()

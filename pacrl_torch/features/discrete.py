@@ -1,0 +1,96 @@
+"""Features of discrete things: states, and actions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.checks import check_count
+from .base import FeatureMap, as_points
+from .rows import DenseRows, Rows, SparseRows
+
+
+class OneHot(FeatureMap, name="one_hot"):
+    """One feature for each of the states 0, ..., size - 1."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(check_count(size, "size"), entries=1)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+    def encode(self, observations: Tensor) -> SparseRows:
+        return SparseRows(as_indices(observations, self.size, "state")[:, None], None, self.size)
+
+    @property
+    def centres(self) -> Tensor:
+        # Neighbouring numbers are often similar states. The fit learns whether they are.
+        return torch.linspace(0, 1, self.size, dtype=torch.float64)[:, None]
+
+
+class StateAction(FeatureMap, name="state_action"):
+    """A copy of the state features for each of ``actions`` discrete actions.
+
+    Its input is the flattened observation with the action as one more column: see `pair`.
+    """
+
+    def __init__(self, features: FeatureMap, actions: int) -> None:
+        if not isinstance(features, FeatureMap):
+            raise ValueError("Wrap the callable first: as_features(features, observations).")
+        entries = features.entries if features.sparse else None
+        super().__init__(features.size * check_count(actions, "actions"), entries=entries)
+        self.features, self.actions = features, int(actions)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"features": self.features, "actions": self.actions}
+
+    def encode(self, observations: Tensor, actions: Tensor | None = None) -> Rows:
+        """φ(s, a), from `pair` or from the two parts."""
+        if actions is None:
+            observations, actions = observations[:, :-1], observations[:, -1]
+        chosen, rows = (
+            as_indices(actions, self.actions, "action"),
+            self.features.encode(observations),
+        )
+        if isinstance(rows, SparseRows):
+            return SparseRows(rows.indices + chosen[:, None] * rows.size, rows.values, self.size)
+        return self._spread(rows, torch.nn.functional.one_hot(chosen, self.actions))
+
+    def expected(self, observations: Tensor, probabilities: Tensor) -> Rows:
+        """Σ_a π(a|s) φ(s, a), for (n, actions) probabilities."""
+        return self._spread(self.features.encode(observations), probabilities)
+
+    @staticmethod
+    def pair(observations: Tensor, actions: Tensor) -> Tensor:
+        """(n, k + 1) the input of this map."""
+        columns = [part.reshape(len(part), -1).double() for part in (observations, actions)]
+        return torch.cat(columns, 1)
+
+    @property
+    def centres(self) -> Tensor | None:
+        if (centres := self.features.centres) is None:
+            return None
+        # Actions are the corners of a small simplex: alike at long range, apart at short range.
+        corners = 0.15 * torch.eye(self.actions).to(centres).repeat_interleave(len(centres), 0)
+        return torch.cat([centres.repeat(self.actions, 1), corners], 1)
+
+    def _spread(self, rows: Rows, shares: Tensor) -> Rows:
+        if isinstance(rows, DenseRows):
+            return DenseRows((shares[:, :, None] * rows.matrix[:, None]).flatten(1))
+        offsets = torch.arange(self.actions, device=shares.device)[:, None] * rows.size
+        values = shares[:, :, None] * rows.filled[:, None]
+        return SparseRows(
+            (rows.indices[:, None] + offsets).flatten(1), values.flatten(1), self.size
+        )
+
+
+def as_indices(values: Tensor, count: int, kind: str) -> Tensor:
+    """(n,) int64, after checking that each value is one of 0, ..., count - 1."""
+    numbers = as_points(values, 1)[:, 0]
+    indices = numbers.long()
+    if (odd := (indices != numbers) | (indices < 0) | (indices >= count)).any():
+        raise ValueError(
+            f"Found the {kind} {float(numbers[odd][0]):g}, but only 0 to {count - 1} are known. "
+            f"Number each {kind} from 0, and count all of them."
+        )
+    return indices
