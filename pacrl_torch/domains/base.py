@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..data.checks import check_count
 from ..data.ranges import ReturnRange
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap
@@ -95,7 +96,7 @@ class Domain(ABC):
 
     def first_states(self, count: int, *, seed: int) -> Tensor:
         """`count` independent first states, (count, k)."""
-        require_positive(count=count)
+        check_count(count, "count")
         return torch.from_numpy(self.start(count, np.random.default_rng(seed)))
 
     def sample(
@@ -110,9 +111,10 @@ class Domain(ABC):
             rollouts: episodes from each first state. With more than one (double sampling), those
                 of one start share a `group_ids` value.
         """
-        require_positive(trajectories=trajectories, rollouts=rollouts)
+        check_count(trajectories, "trajectories")
+        check_count(rollouts, "rollouts")
         if length is not None:
-            require_positive(length=length)
+            check_count(length, "length")
         elif not self.terminates:
             raise ValueError(f"Episodes of this {type(self).__name__} never end: give a length.")
         generator = np.random.default_rng(seed)
@@ -155,7 +157,7 @@ class Domain(ABC):
 
     def returns(self, states: ArrayLike | Tensor, *, rollouts: int, seed: int) -> Tensor:
         """Discounted returns of independent long rollouts, (n, rollouts)."""
-        require_positive(rollouts=rollouts)
+        check_count(rollouts, "rollouts")
         first = np.asarray(states, dtype=self.low.dtype).reshape(-1, len(self.low))
         first = first.repeat(rollouts, axis=0)
         length = None
@@ -177,17 +179,10 @@ class Domain(ABC):
         rollouts = self.true_value_rollouts if rollouts is None else rollouts
         if rollouts == 1 and self.true_value_rollouts > 1:
             raise ValueError("One rollout cannot show its own noise: ask for 2 or more rollouts.")
-        require_positive(count=count)
+        check_count(count, "count")
         # Not the states that `sample` starts from under the same seed.
         states = torch.from_numpy(self.start(count, np.random.default_rng([seed, 2])))
         returns = self.returns(states, rollouts=rollouts, seed=seed)
         values = returns.mean(dim=1)
         noise = returns.var(dim=1) / rollouts if rollouts > 1 else torch.zeros_like(values)
         return Truth(states, values, torch.full_like(values, 1 / count), noise)
-
-
-def require_positive(**counts: int) -> None:
-    """Refuse any of the named counts that is not a whole number of at least 1."""
-    for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.")

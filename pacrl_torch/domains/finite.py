@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import breadth_first_order
 from torch import Tensor
 
 from ..features.base import FeatureMap
-from ..features.one_hot import OneHot
+from ..features.discrete import OneHot
 from ..features.tiles import TileCoding
 from .base import Domain, Step
 from .truth import Truth
@@ -226,7 +226,7 @@ class FiniteMDP(Domain):
         if first != "stationary":
             raise ValueError(f"first must be stationary, visitation or uniform, not {first!r}.")
         if self.terminates:
-            raise ValueError('Every episode ends, so nothing is stationary: use first="visitation".')
+            raise ValueError('Episodes end, so nothing is stationary: use first="visitation".')
         balance = np.vstack([self.chain.T - np.eye(self.size), np.ones(self.size)])
         solution = np.linalg.lstsq(balance, np.eye(self.size + 1)[-1], rcond=None)[0].clip(min=0)
         return solution / solution.sum()

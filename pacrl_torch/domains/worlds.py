@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import require_positive
+from ..data.checks import check_count
 from .finite import FiniteMDP
 
 COMPASS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
@@ -22,7 +22,7 @@ def ring(
     **options: Any,
 ) -> FiniteMDP:
     """A walk round a ring, forward with probability `forward`, else back. Rewards follow a sine."""
-    require_positive(size=size)
+    check_count(size, "size")
     stay = np.eye(size)
     transitions = forward * np.roll(stay, 1, axis=1) + (1 - forward) * np.roll(stay, -1, axis=1)
     wave = (1 + np.sin(2 * np.pi * np.arange(size) / size)) / 2
@@ -44,7 +44,7 @@ def chain(
     Rewards peak a quarter of the way along and, higher, at the right end. If `episodic`, reaching
     either end terminates.
     """
-    require_positive(size=size)
+    check_count(size, "size")
     states = np.arange(size)
     moves = np.eye(size)[np.clip(states[:, None] + [-1, 1], 0, size - 1)]
     transitions = (1 - slip) * moves + slip * moves[:, ::-1]
@@ -74,7 +74,8 @@ def grid(
     Rewards are `hills` random bumps, and `goals` random cells terminate. Observations are
     (row, column), or the cell's number without `coordinates`.
     """
-    require_positive(side=side, hills=hills)
+    check_count(side, "side")
+    check_count(hills, "hills")
     generator = np.random.default_rng(seed)
     cells = np.indices((side, side)).reshape(2, -1).T
     targets = np.clip(cells[:, None] + COMPASS, 0, side - 1) @ [side, 1]
@@ -104,8 +105,10 @@ def random_mdp(
     seed: int = 0,
     **options: Any,
 ) -> FiniteMDP:
-    """Each state and action leads to `branching` random states. Neighbouring numbers mean nothing."""
-    require_positive(size=size, actions=actions, branching=branching)
+    """Each state and action leads to `branching` random states. Their numbers mean nothing."""
+    check_count(size, "size")
+    check_count(actions, "actions")
+    check_count(branching, "branching")
     if branching > size:
         raise ValueError(f"branching ({branching}) cannot exceed size ({size}).")
     generator = np.random.default_rng(seed)
