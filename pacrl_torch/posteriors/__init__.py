@@ -1,0 +1,1 @@
+"""Gaussian priors and posteriors over linear value weights."""

@@ -1,0 +1,68 @@
+"""The posterior whose mean and covariance are both free."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .base import scaled, weight_vector
+from .prior import GaussianPrior, Posterior
+
+
+class GaussianPosterior(Posterior):
+    """N(w, Σ) with a free mean and a diagonal or full covariance. It starts at the prior.
+
+    The parameters are measured in the prior's standard deviations, so one learning rate suits
+    rewards of any size: w = θ0 + L·shift, where K = LLᵀ.
+
+    Args:
+        prior: N(θ0, K).
+        covariance: ``"diagonal"`` has 2d parameters and ``"full"`` d + d(d + 1)/2. Under a
+            correlated prior the diagonal form starts at its least KL, which is above zero.
+        mean: where the mean starts, if not at θ0.
+
+    >>> posterior = GaussianPosterior(GaussianPrior([0.0, 0.0], std=1.0), mean=[3.0, 4.0])
+    >>> posterior.kl().item()
+    12.5
+    >>> posterior.kl().backward()
+    """
+
+    def __init__(
+        self,
+        prior: GaussianPrior,
+        *,
+        covariance: Literal["diagonal", "full"] = "diagonal",
+        mean: Any = None,
+    ) -> None:
+        super().__init__(prior)
+        if covariance not in ("diagonal", "full"):
+            raise ValueError(f'covariance must be "diagonal" or "full", not {covariance!r}.')
+        size, centre = prior.size, prior.mean
+        start = centre if mean is None else weight_vector("mean", mean, size).to(centre)
+        self.shift = nn.Parameter(prior.whiten(start - centre))
+        self.log_scale = nn.Parameter(centre.new_zeros(size))
+        self.correlation = (
+            nn.Parameter(centre.new_zeros(size * (size - 1) // 2)) if covariance == "full" else None
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self.prior.mean + scaled(self.prior.scale(), self.shift)
+
+    def scale(self) -> Tensor:
+        stretch = self.log_scale.exp()
+        if self.correlation is None:
+            return stretch * self.prior.precision_diagonal.rsqrt()
+        size = len(stretch)
+        below = torch.tril_indices(size, size, -1, device=stretch.device)
+        unit = torch.diag(torch.ones_like(stretch)).index_put(tuple(below), self.correlation)
+        # Shrinking a direction shrinks its correlations with it, which keeps descent well scaled.
+        return scaled(self.prior.scale(), unit * stretch)
+
+    def log_volume(self) -> Tensor:
+        if self.correlation is None:
+            return (self.log_scale - self.prior.precision_diagonal.log() / 2).sum()
+        return self.log_scale.sum() + self.prior.log_volume()
+
+    def extra_repr(self) -> str:
+        return f"covariance={'diagonal' if self.correlation is None else 'full'}"
