@@ -88,3 +88,9 @@ def rows_by_code(codes: Tensor) -> dict[int, Tensor]:
     ordered, order = codes.sort(stable=True)
     distinct, counts = ordered.unique_consecutive(return_counts=True)
     return dict(zip(distinct.tolist(), order.split(counts.tolist()), strict=True))
+
+
+def totals(targets: Tensor, codes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The (size, k) sums of the rows that hold each code, and the (size,) counts of those rows."""
+    sums = targets.new_zeros(size, targets.shape[1]).index_add_(0, codes, targets)
+    return sums, codes.bincount(minlength=size).to(targets.dtype)

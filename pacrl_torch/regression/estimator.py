@@ -1,0 +1,46 @@
+"""The adapter for scikit-learn-style estimators."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import Covariates, Predictor, Regressor
+
+
+class Estimator(Regressor):
+    """Wrap any object that has `fit(X, y)` and `predict(X)`.
+
+    X is a NumPy array of the observations, one-hot actions and the candidates' values. The
+    estimator is copied before each fit, and its randomness is its own affair.
+
+    Args:
+        estimator: The unfitted estimator.
+        multi_output: Fit all targets in one call, for an estimator that takes a 2-D y.
+    """
+
+    def __init__(self, estimator: Any, *, multi_output: bool = False) -> None:
+        if isinstance(estimator, type) or not all(
+            callable(getattr(estimator, method, None)) for method in ("fit", "predict")
+        ):
+            raise ValueError(
+                f"A regressor must be a Regressor, or an instance with fit(X, y) and predict(X); "
+                f"got {estimator!r}."
+            )
+        self.estimator, self.multi_output = estimator, multi_output
+
+    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
+        actions = covariates.action_count()
+        table, outputs = covariates.table(actions).cpu().numpy(), targets.cpu().numpy()
+        models = []
+        for output in [outputs] if self.multi_output else outputs.T:
+            models.append(deepcopy(self.estimator))
+            models[-1].fit(table, output)
+
+        def predict(new: Covariates) -> Tensor:
+            table = new.table(actions).cpu().numpy()
+            return torch.as_tensor(np.column_stack([m.predict(table) for m in models])).to(targets)
+
+        return predict

@@ -1,0 +1,121 @@
+"""Calling candidates and policies, in whichever form they come."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.transitions import Transitions
+from ..features.base import call_on
+
+# A callable or module; a (Q(s), Q(s')) pair of (n, actions) arrays; or a (states, actions) table.
+Candidate = Any
+# A callable or module, or its output at the next observations: (n,) actions or (n, actions) odds.
+Policy = Any
+
+BATCH_ROWS = 8192
+
+
+def action_values(candidate: Candidate, data: Transitions) -> tuple[Tensor, Tensor]:
+    """Q at the observations and at the next observations, each (n, actions)."""
+    if not callable(candidate) and _is_pair(candidate):
+        current, following = (as_array(part).to(data.rewards.device) for part in candidate)
+    else:
+        current = call(candidate, data.observations)
+        following = call(candidate, data.next_observations)
+    if current.ndim == following.ndim == 1:
+        current, following = current[:, None], following[:, None]
+    if current.ndim != 2 or len(current) != len(data) or following.shape != current.shape:
+        raise ValueError(
+            f"it gave shapes {tuple(current.shape)} and {tuple(following.shape)}, "
+            f"not ({len(data)}, actions)"
+        )
+    return current, following
+
+
+def call(function: Callable[[Tensor], Any] | Any, observations: Tensor) -> Tensor:
+    """Apply a callable, a module or a table of integer states, in batches and without gradients.
+
+    A module runs in evaluation mode, on its own device and in its own precision.
+    """
+    if not callable(function):
+        return _look_up(as_array(function).to(observations.device), observations)
+    outputs = []
+    with torch.no_grad(), _evaluation_mode(function):
+        for batch in observations.split(BATCH_ROWS):
+            output = call_on(function, batch.clone())  # a copy, in case it is overwritten
+            if output.shape[:1] != batch.shape[:1]:
+                raise ValueError(f"it gave shape {tuple(output.shape)} for {len(batch)} rows")
+            outputs.append(output)
+    return torch.cat(outputs)
+
+
+def action_probabilities(choices: Tensor, rows: int, actions: int) -> Tensor:
+    """Check a policy's output and return it as (rows, actions) float64 probabilities."""
+    if choices.shape == (rows,):
+        chosen = choices[:, None] == torch.arange(actions, device=choices.device)
+        if not chosen.any(1).all():
+            raise ValueError(f"policy must choose whole numbers from 0 to {actions - 1}.")
+        return chosen.double()
+    if choices.shape != (rows, actions):
+        raise ValueError(
+            f"policy must give ({rows},) actions or ({rows}, {actions}) probabilities, "
+            f"not shape {tuple(choices.shape)}."
+        )
+    choices = choices.double()
+    if not ((choices >= 0).all() and ((choices.sum(1) - 1).abs() < 1e-4).all()):
+        raise ValueError("policy's probabilities must be at least 0 and sum to 1 in each row.")
+    return choices
+
+
+def next_choices(policy: Policy | None, data: Transitions) -> Tensor | None:
+    """What the policy does at the next observations; None stands for the greedy action."""
+    if policy is None:
+        return None
+    if callable(policy):
+        return call(policy, data.next_observations)
+    return as_array(policy).to(data.rewards.device)
+
+
+def logged_actions(data: Transitions) -> Tensor:
+    """The (n,) int64 actions; zeros if the data has none."""
+    if data.actions is None:
+        return data.rewards.new_zeros(len(data), dtype=torch.int64)
+    actions = data.actions.reshape(len(data), -1)
+    if actions.shape[1] != 1 or (actions != actions.long()).any() or (actions < 0).any():
+        raise ValueError("Q-functions need discrete actions: number them 0, 1, 2 and so on.")
+    return actions[:, 0].long()
+
+
+def as_array(values: Any) -> Tensor:
+    """A tensor outside any graph."""
+    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def _is_pair(candidate: Any) -> bool:
+    return len(candidate) == 2 and (isinstance(candidate, tuple) or np.ndim(candidate[0]) == 2)
+
+
+def _look_up(table: Tensor, observations: Tensor) -> Tensor:
+    states = observations.reshape(len(observations), -1)
+    if states.shape[1] != 1 or not ((states == states.long()) & (states >= 0)).all():
+        raise ValueError("a single array is a table of numbered states; pass (Q(s), Q(s')) instead")
+    if states.max() >= len(table):
+        raise ValueError(f"its table has {len(table)} rows but a state is {int(states.max())}")
+    return table[states[:, 0].long()]
+
+
+@contextmanager
+def _evaluation_mode(function: Any) -> Iterator[None]:
+    modules = function.modules() if isinstance(function, torch.nn.Module) else ()
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

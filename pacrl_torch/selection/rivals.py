@@ -1,0 +1,91 @@
+"""Published selectors, as functions from a `BellmanSample` to one score for each candidate.
+
+With q = Q(s, a), the backup y = r + γV(s') and d = q - y, each prefers its lowest score.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..regression.base import Regressor
+from .sample import BellmanSample
+
+BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
+
+
+def td_error(sample: BellmanSample) -> Tensor:
+    """The mean of d²: the Bellman error plus the variance of the backup."""
+    return sample.residuals.square().mean(0)
+
+
+def sbv(sample: BellmanSample, regressor: Regressor, folds: Tensor, *, seed: int = 0) -> Tensor:
+    """Supervised Bellman validation (Zitovsky et al., 2023).
+
+    Regress y on (s, a) and take the mean of (q - fit)² on held-out episodes. Every fold is held
+    out in turn, so no data is wasted.
+    """
+    fits = regressor.cross_fit(sample.covariates(values=False), sample.backups, folds, seed=seed)
+    return (sample.values - fits).square().mean(0)
+
+
+def bvft(sample: BellmanSample, widths: Sequence[float] = BVFT_WIDTHS) -> Tensor:
+    """Batch value-function tournament (Zhang and Jiang, 2021), at each candidate's best width.
+
+    Args:
+        sample: The candidates' values and residuals.
+        widths: Bin widths, as shares of the median candidate's range of values. The median keeps
+            a diverged candidate from coarsening every bin.
+    """
+    if not widths or not min(widths) > 0:
+        raise ValueError(f"widths must be one or more positive numbers; got {widths}.")
+    values, backups = sample.values.T.contiguous(), sample.backups.T.contiguous()
+    ranges = values.amax(1) - values.amin(1)
+    scale = float(ranges[ranges > 0].median()) if ranges.any() else 1.0
+    return torch.stack([_tournament(values, backups, w * scale) for w in widths]).amin(0)
+
+
+def _tournament(values: Tensor, backups: Tensor, width: float) -> Tensor:
+    """max over j of RMS(q_i - the mean of y_i in the joint bins of q_i and q_j); rows are i."""
+    count, rows = values.shape
+    bins = [_bins(column, width) for column in values]
+    # With per-bin sums, Σ(q - ȳ)² = Σq² + Σ_bins ȳ·Σ(y - 2q): no pass back over the rows.
+    contrasts, squares = backups - 2 * values, values.square().sum(1)
+    losses = values.new_zeros(count, count)
+    for i, (first, first_size) in enumerate(bins):
+        for j, (second, second_size) in enumerate(bins[: i + 1]):
+            joint = second.add(first, alpha=second_size)
+            if first_size * second_size > 4 * rows:
+                joint = joint.unique(return_inverse=True)[1]
+            sizes = joint.bincount().clamp_min_(1)
+            for own, other in {(i, j), (j, i)}:
+                means = joint.bincount(backups[own]).div_(sizes)
+                losses[own, other] = means @ joint.bincount(contrasts[own])
+    return ((losses.amax(1) + squares) / rows).clamp_min(0).sqrt()
+
+
+def _bins(column: Tensor, width: float) -> tuple[Tensor, int]:
+    """The bin of each value, numbered from 0, and a bound on those numbers."""
+    bins = ((column - column.min()) / width).floor()
+    if bins.max() >= 256:
+        bins = bins.unique(return_inverse=True)[1]
+    return bins.long(), int(bins.max()) + 1
+
+
+def lstd_tournament(sample: BellmanSample) -> Tensor:
+    """LSTD-Tournament (Liu et al., 2025): max over j of |mean(f·d_i)| / std(f).
+
+    The test function f is q_i - q_j, and q_i for j = i. It was published for one fixed policy.
+    A constant f has no spread, so it is divided by its size instead; f = 0 tests nothing, and a
+    candidate that is zero everywhere is tested against f = 1.
+    """
+    scores = []
+    for i, residual in enumerate(sample.residuals.T):
+        own = sample.values[:, i]
+        tests = own[:, None] - sample.values
+        tests[:, i] = own if own.any() else 1.0
+        size = tests.square().mean(0).sqrt()
+        spread = (tests - tests.mean(0)).square_().mean(0).sqrt()
+        scale = spread.where(spread > 1e-9 * size, size)
+        scores.append(((residual @ tests).abs() / len(own) / scale).nan_to_num(0.0).max())
+    return torch.stack(scores)

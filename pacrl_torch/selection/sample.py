@@ -1,0 +1,124 @@
+"""Every candidate's values and TD residuals on one batch of transitions."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..data.transitions import Transitions
+from ..regression.base import Covariates
+from .candidates import (
+    Candidate,
+    Policy,
+    action_probabilities,
+    action_values,
+    logged_actions,
+    next_choices,
+)
+
+# Standard errors hold fourth powers of a value, and those must fit in a float64.
+LARGEST_VALUE = 1e60
+
+
+@dataclass(frozen=True)
+class BellmanSample:
+    """All that a selector sees: the data, and one column for each usable candidate.
+
+    Attributes:
+        data: The transitions.
+        values: (n, k) Q(s, a).
+        residuals: (n, k) T̂Q - Q, where T̂Q = r + γV(s') and V is 0 after a termination.
+    """
+
+    data: Transitions
+    values: Tensor
+    residuals: Tensor
+
+    @property
+    def backups(self) -> Tensor:
+        """(n, k) T̂Q."""
+        return self.values + self.residuals
+
+    def covariates(self, *, values: bool = True) -> Covariates:
+        """States and actions for a regressor, with the candidates' values unless declined."""
+        observations = self.data.observations.reshape(len(self.data), -1).double()
+        return Covariates(observations, logged_actions(self.data), self.values if values else None)
+
+    def columns(self, index: Tensor | list[int]) -> "BellmanSample":
+        """The same sample for some of the candidates."""
+        return replace(self, values=self.values[:, index], residuals=self.residuals[:, index])
+
+
+def measure(
+    candidates: Iterable[Candidate],
+    data: Transitions,
+    *,
+    gamma: float,
+    policy: Policy | None = None,
+    limits: tuple[float, float] | None = None,
+) -> tuple[BellmanSample, list[int], dict[int, str]]:
+    """Apply the empirical Bellman operator: T̂* or, given a policy, T̂^π.
+
+    Returns:
+        The sample, the position among `candidates` of each of its columns, and why each other
+        candidate could not be used. `limits` truncates every candidate to that range.
+    """
+    actions, choices = logged_actions(data), next_choices(policy, data)
+    needed = int(actions.max()) + 1
+    odds: dict[int, Tensor] = {}
+    columns: dict[int, tuple[int, Tensor, Tensor]] = {}
+    failures: dict[int, str] = {}
+    if choices is not None:
+        # Checked before any candidate runs, so that none is blamed for the policy's fault.
+        width = choices.shape[-1] if choices.ndim == 2 else int(choices.nan_to_num().max()) + 1
+        action_probabilities(choices, len(data), max(width, needed))
+    for position, candidate in enumerate(candidates):
+        try:
+            current, following = action_values(candidate, data)
+            width = current.shape[1]
+            if width < needed or (data.actions is None and width > 1):
+                logged = "no actions" if data.actions is None else f"{needed} actions"
+                raise ValueError(f"it gave {width} values a state, and the data has {logged}")
+            if choices is not None and width not in odds:
+                odds[width] = action_probabilities(choices, len(data), width)
+            if limits is not None:
+                current, following = current.clamp(*limits), following.clamp(*limits)
+            value = current.gather(1, actions[:, None])[:, 0].double()
+            tail = state_values(following, odds.get(width)).masked_fill_(data.terminations, 0)
+            residual = tail.mul_(gamma).add_(data.rewards).sub_(value)
+            if current.amax().isnan() or residual.amax().isnan():
+                raise ValueError("it gave NaN" if value.abs().max() != torch.inf else "it gave inf")
+            if max(value.abs().max(), residual.abs().max()) > LARGEST_VALUE:
+                raise ValueError(f"it gave a value that is infinite or beyond {LARGEST_VALUE:g}")
+            columns[position] = (width, value, residual)
+        except Exception as error:  # One broken checkpoint must not cost the whole ranking.
+            kind = "" if type(error) is ValueError else f"it raised {type(error).__name__}: "
+            failures[position] = f"{kind}{error}"
+    failures |= _odd_widths({position: column[0] for position, column in columns.items()})
+    usable = [position for position in columns if position not in failures]
+    if not usable:
+        reasons = "; ".join(f"candidate {k}: {why}" for k, why in list(failures.items())[:3])
+        raise ValueError(f"No candidate can be used ({reasons or 'none was given'}).")
+    values = torch.stack([columns[position][1] for position in usable]).T.contiguous()
+    residuals = torch.stack([columns[position][2] for position in usable]).T.contiguous()
+    return BellmanSample(data, values, residuals), usable, dict(sorted(failures.items()))
+
+
+def state_values(q_values: Tensor, odds: Tensor | None) -> Tensor:
+    """(n,) float64: the best of (n, actions) values, or their mean under a policy's odds."""
+    if odds is None:
+        return q_values.amax(1).double()
+    return (q_values * odds).masked_fill_(odds == 0, 0).sum(1)
+
+
+def _odd_widths(widths: dict[int, int]) -> dict[int, str]:
+    """The candidates whose number of actions is not the most common one, or the least such."""
+    votes = Counter(widths.values())
+    usual = min(votes, key=lambda width: (-votes[width], width), default=0)
+    return {
+        position: f"it gave {width} values a state, where the others gave {usual}"
+        for position, width in widths.items()
+        if width != usual
+    }
