@@ -1,0 +1,1 @@
+"""The `select` task, and the studies of BERMIN against its rivals."""

@@ -1,0 +1,143 @@
+"""The study's families of problems. A seed fixes a world, its candidates and its logs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.transitions import Transitions
+from ...domains import worlds
+from ...domains.base import Domain
+from ...domains.epilepsy import EpilepsySurrogate
+from ...features.base import FeatureMap, as_features
+from ...features.discrete import OneHot
+from ...features.smooth import FourierFeatures, RadialFeatures
+from ...features.tiles import TileCoding
+from .pools import QFunction, linear_pool, neural_pool
+from .worlds import CartPole, Exploring, GustyCar
+
+TRAINING_ROWS = 10_000
+EPISODE_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Problem:
+    """30 candidates, their domain, the behaviour that is logged and, if any, a fixed policy."""
+
+    candidates: dict[str, QFunction]
+    domain: Domain
+    behaviour: Domain
+    policy: Callable[[Tensor], Tensor] | None = None
+
+
+def log(behaviour: Domain, rows: int, *, seed: int) -> Transitions:
+    """Exactly `rows` transitions, in episodes of at most `EPISODE_STEPS` steps."""
+    episodes = -(-rows // EPISODE_STEPS)
+    while len(data := behaviour.sample(episodes, EPISODE_STEPS, seed=seed)) < rows:
+        episodes *= 2
+    return data[:rows]
+
+
+def noisy_grid(seed: int) -> Problem:
+    """A 15×15 grid with slippery moves, noisy rewards and two goals."""
+    domain = worlds.grid(15, slip=0.3, goals=2, first="uniform", seed=seed)
+    return _linear(domain, domain, _planar_bases(domain, tiles=15, tilings=1), seed)
+
+
+def grid_evaluation(seed: int) -> Problem:
+    """A 12×12 grid, where the candidates estimate the values of one stochastic policy."""
+    domain = worlds.grid(12, slip=0.2, reward_noise=0.1, first="uniform", seed=seed)
+    odds = torch.from_numpy(np.random.default_rng(seed).dirichlet([0.5] * 4, domain.size))
+    bases = _planar_bases(domain, tiles=12, tilings=1)
+    return _linear(domain, domain, bases, seed, lambda states: odds[domain.index(states)])
+
+
+def random_mdp(seed: int) -> Problem:
+    """100 states, 3 actions and 5 successors of each pair; features are random or one-hot."""
+    domain = worlds.random_mdp(100, actions=3, branching=5, first="uniform", seed=seed)
+    table = torch.from_numpy(np.random.default_rng(seed).standard_normal((100, 90)))
+    table[:, 0] = 1
+
+    def projection(size: int) -> FeatureMap:
+        return as_features(lambda states: table[states[:, 0].long(), :size], domain.states)
+
+    bases = {f"{size} random features": projection(size) for size in (10, 50, 90)}
+    return _linear(domain, domain, bases | {"one-hot": OneHot(100)}, seed)
+
+
+def mountain_car(seed: int, *, wind: float = 0.0) -> Problem:
+    """Mountain Car, which is deterministic."""
+    domain = GustyCar(wind=wind)
+    return _linear(domain, Exploring(domain), _planar_bases(domain, tiles=10, tilings=4), seed)
+
+
+def gusty_car(seed: int) -> Problem:
+    """Mountain Car with gusts of five times the engine's force."""
+    return mountain_car(seed, wind=0.005)
+
+
+def epilepsy(seed: int) -> Problem:
+    """The epilepsy surrogate under randomised stimulation."""
+    domain = EpilepsySurrogate()
+    bases = {
+        "Fourier 1": FourierFeatures(domain.low, domain.high, order=1),
+        "coarse tiles": TileCoding(domain.low, domain.high, tilings=1, tiles=3),
+        "tiles of activity": as_features(_activity_tiles, domain.first_states(2, seed=0)),
+        "radial": domain.features(),
+    }
+    return _linear(domain, Exploring(domain), bases, seed)
+
+
+def cart_pole(seed: int) -> Problem:
+    """CartPole, which is deterministic, with checkpoints of Q-networks as candidates."""
+    domain = CartPole()
+    behaviour = Exploring(domain, epsilon=0.8)
+    training = log(behaviour, TRAINING_ROWS, seed=3 * seed)
+    return Problem(
+        neural_pool(training, gamma=domain.gamma, actions=2, seed=seed), domain, behaviour
+    )
+
+
+# The defaults of `select` were tuned on the first five, and fixed before the last two were run.
+FAMILIES: dict[str, Callable[[int], Problem]] = {
+    family.__name__: family
+    for family in (
+        noisy_grid,
+        grid_evaluation,
+        random_mdp,
+        mountain_car,
+        gusty_car,
+        epilepsy,
+        cart_pole,
+    )
+}
+
+
+def _linear(
+    domain: Domain,
+    behaviour: Domain,
+    bases: dict[str, FeatureMap],
+    seed: int,
+    policy: Callable[[Tensor], Tensor] | None = None,
+) -> Problem:
+    training = log(behaviour, TRAINING_ROWS, seed=3 * seed)
+    pool = linear_pool(
+        training, bases, gamma=domain.gamma, actions=domain.action_count, policy=policy
+    )
+    return Problem(pool, domain, behaviour, policy)
+
+
+def _planar_bases(domain: Domain, *, tiles: int, tilings: int) -> dict[str, FeatureMap]:
+    low, high = domain.low, domain.high
+    return {
+        "coarse tiles": TileCoding(low, high, tilings=2, tiles=4),
+        "radial": RadialFeatures.grid(low, high, 6),
+        "Fourier 7": FourierFeatures(low, high, order=7),
+        "fine tiles": TileCoding(low, high, tilings=tilings, tiles=tiles),
+    }
+
+
+def _activity_tiles(states: Tensor) -> Tensor:
+    return TileCoding([-1.6], [1.6], tilings=2, tiles=16)(states[:, :1])

@@ -1,0 +1,80 @@
+"""What only a simulator knows about a candidate. None of it reaches a selector."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.transitions import Transitions
+from ...domains.base import Domain
+from ...domains.finite import FiniteMDP
+from ...selection.candidates import Candidate, Policy, action_probabilities, call, logged_actions
+from ...selection.sample import state_values
+
+NEXT_STATES = 16
+
+
+def true_bellman_errors(
+    candidates: Sequence[Candidate],
+    domain: Domain,
+    probe: Transitions,
+    *,
+    policy: Policy | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """‖Q - TQ‖² of each candidate, over the states and actions of `probe`.
+
+    T is exact in a finite or deterministic domain. Elsewhere each row draws `NEXT_STATES`
+    successors, and the variance of their mean is subtracted, which leaves no bias.
+    """
+    actions = logged_actions(probe)
+
+    def best(q_values: Tensor, states: Tensor) -> Tensor:
+        if policy is None:
+            return state_values(q_values, None)
+        return state_values(q_values, action_probabilities(call(policy, states), *q_values.shape))
+
+    if isinstance(domain, FiniteMDP):
+        tables = [call(candidate, domain.states) for candidate in candidates]
+        gaps = [q.numpy() - domain.backup(best(q, domain.states).numpy()) for q in tables]
+        cells = domain.index(probe.observations), actions.numpy()
+        return torch.tensor(np.array([np.mean(gap[cells] ** 2) for gap in gaps]))
+    draws = 1 if domain.true_value_rollouts == 1 else NEXT_STATES
+    step = domain.step(
+        probe.observations.numpy().repeat(draws, axis=0),
+        actions.numpy().repeat(draws),
+        np.random.default_rng(seed),
+    )
+    following, rewards, ended = map(torch.from_numpy, step)
+    errors = []
+    for candidate in candidates:
+        tails = best(call(candidate, following), following).masked_fill(ended, 0)
+        backups = (rewards + domain.gamma * tails).view(-1, draws)
+        values = call(candidate, probe.observations).gather(1, actions[:, None])[:, 0]
+        noise = backups.var(1) / draws if draws > 1 else 0.0
+        errors.append(((backups.mean(1) - values).square() - noise).mean())
+    return torch.stack(errors)
+
+
+def greedy_return(
+    candidate: Candidate, domain: Domain, *, episodes: int = 128, seed: int = 0
+) -> float:
+    """The mean discounted return of the greedy policy from the domain's first states.
+
+    It is exact in a finite domain. Elsewhere rollouts stop at a discount of 1%, and one seed
+    gives every candidate the same first states.
+    """
+    if isinstance(domain, FiniteMDP):
+        greedy = call(candidate, domain.states).argmax(1).numpy()
+        return float(domain.first @ domain.replace(policy=greedy, first=domain.first).values)
+    generator = np.random.default_rng(seed)
+    states, total = domain.start(episodes, generator), 0.0
+    for time in range(math.ceil(math.log(0.01, min(max(domain.gamma, 0.01), 0.995)))):
+        actions = call(candidate, torch.from_numpy(states)).argmax(1).numpy()
+        step = domain.step(states, actions, generator)
+        total += domain.gamma**time * step.rewards.sum()
+        if len(states := step.next_states[~step.terminations]) == 0:
+            break
+    return float(total / episodes)
