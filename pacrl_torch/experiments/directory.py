@@ -13,6 +13,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 RECORDS = ".hydra"
+OVERRIDES = f"{RECORDS}/overrides.json"
 RESULT = "result.json"
 
 
@@ -33,7 +34,7 @@ def run_directory(path: Path, config: DictConfig, overrides: Sequence[str]) -> I
     except FileExistsError:
         raise ValueError(f"{path} holds another run; choose another hydra.run.dir") from None
     OmegaConf.save(config, path / RECORDS / "config.yaml")
-    OmegaConf.save(OmegaConf.create(list(overrides)), path / RECORDS / "overrides.yaml")
+    (path / OVERRIDES).write_text(json.dumps(list(overrides)), encoding="utf-8")
     yield path
 
 

@@ -1,0 +1,6 @@
+# The proved bound, descended on all the data.
+_target_: pacrl_torch.experiments.evaluation.fits.one_loss
+loss:
+  _target_: hydra.utils.get_class
+  path: pacrl_torch.PACBayesLoss
+horizon: null

@@ -1,0 +1,6 @@
+# The bound with estimated constants.
+_target_: pacrl_torch.experiments.evaluation.fits.one_loss
+loss:
+  _target_: hydra.utils.get_class
+  path: pacrl_torch.PlugInLoss
+horizon: null

@@ -1,0 +1,1 @@
+_target_: pacrl_torch.experiments.features.automatic

@@ -1,0 +1,2 @@
+_target_: pacrl_torch.experiments.features.one_hot
+size: ???

@@ -1,0 +1,2 @@
+_target_: pacrl_torch.experiments.evaluation.fits.gaussian_posterior
+covariance: diagonal

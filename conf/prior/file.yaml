@@ -1,0 +1,5 @@
+# The posterior that an earlier run saved.
+defaults: [default, _self_]
+
+source: false
+path: ???

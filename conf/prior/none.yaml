@@ -1,0 +1,4 @@
+# No related task.
+defaults: [default, _self_]
+
+source: false

@@ -1,0 +1,4 @@
+# Weights learnt on the simulator's source task.
+defaults: [default, _self_]
+
+source: true

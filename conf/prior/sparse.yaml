@@ -1,0 +1,5 @@
+# No related task; few weights matter.
+defaults: [default, _self_]
+
+source: false
+structure: sparse

@@ -1,0 +1,97 @@
+"""From the config's domain, features and prior groups to the inputs of a fit."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from pacrl_torch.data.source import TransitionStream
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains.base import Domain
+from pacrl_torch.experiments.config import build, check_values, plain
+from pacrl_torch.features.base import FeatureMap
+from pacrl_torch.posteriors.prior import GaussianPrior
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One run's inputs.
+
+    Attributes:
+        domain: a simulator, or any object with the same declarations and ``load(seed=...)``.
+        features: None leaves the choice to ``evaluate``.
+        priors: none, one or several.
+    """
+
+    domain: Any
+    data: Transitions | TransitionStream
+    features: FeatureMap | None
+    priors: list[GaussianPrior]
+
+    @property
+    def declarations(self) -> dict[str, Any]:
+        """What the domain declares, as keywords of ``evaluate`` and of the losses."""
+        names = ("gamma", "reward_range", "return_range", "stationary")
+        return {name: getattr(self.domain, name) for name in names}
+
+
+def load_problem(config: DictConfig) -> Problem:
+    """Build the domain, features and priors, and only then draw or read the data."""
+    domain = build_domain(config)
+    features = build(config, "features", domain, omit=("defer_to_prior",))
+    paths = _as_list(plain(config.prior).get("path"))
+    priors = [_saved_prior(path) for path in paths]
+    if priors and config.features.get("defer_to_prior"):
+        features = priors[0].features
+    priors += build(config, "prior", domain, features, omit=("path", "structure"), seed=config.seed)
+    # A saved prior may come from a run with this very seed, and must not meet its own sample.
+    offset = sum(zlib.crc32(path.read_bytes()) for path in paths)
+    return Problem(domain, load_data(config, domain, seed=config.seed + offset), features, priors)
+
+
+def build_domain(config: DictConfig) -> Any:
+    """The object that ``config.domain`` describes."""
+    return build(config, "domain", omit=("sample",))
+
+
+def load_data(
+    config: DictConfig, domain: Any, *, seed: int | None = None
+) -> Transitions | TransitionStream:
+    """Sample a simulator as ``domain.sample`` says, or let any other domain load its data."""
+    seed = config.seed if seed is None else seed
+    if not isinstance(domain, Domain):
+        return domain.load(seed=seed)
+    sizes = plain(config.domain.sample)
+    check_values(domain.sample, sizes, prefix="domain.sample.")
+    return domain.sample(**sizes, seed=seed)
+
+
+def source_priors(
+    domain: Any, features: FeatureMap | None, *, source: bool | None, std: float, seed: int
+) -> list[GaussianPrior]:
+    """The prior learnt on the domain's source task. ``source=None`` takes it where there is one."""
+    available = isinstance(domain, Domain) and features is not None
+    if source and not available:
+        raise ValueError(
+            "a prior from the source task needs a simulator and fixed features; "
+            "use prior=none, or prior=file prior.path=FILE"
+        )
+    if source is False or not available:
+        return []
+    from pacrl_torch.domains.priors import source_prior
+
+    return [source_prior(domain, features, std=std, seed=seed)]
+
+
+def _saved_prior(path: Path) -> GaussianPrior:
+    from pacrl_torch import load_result
+
+    return load_result(path).as_prior()
+
+
+def _as_list(path: Any) -> list[Path]:
+    if path is None:
+        return []
+    return [Path(str(each)) for each in (path if isinstance(path, list) else [path])]
