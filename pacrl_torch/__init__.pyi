@@ -1,7 +1,17 @@
 from .bellman.lstd import lstd as lstd
 from .bellman.moments import td_moments as td_moments
+from .bounds.certificate import Certificate as Certificate
+from .bounds.result import Result as Result
+from .bounds.result import load_features as load_features
+from .bounds.result import load_prior as load_prior
+from .bounds.result import load_result as load_result
+from .bounds.saving import save as save
+from .data.collection import collect as collect
+from .data.loading import load as load
 from .data.source import TransitionStream as TransitionStream
+from .data.streaming import stream as stream
 from .data.transitions import Transitions as Transitions
+from .features.automatic import choose_features as choose_features
 from .features.base import FeatureMap as FeatureMap
 from .features.base import as_features as as_features
 from .features.discrete import OneHot as OneHot

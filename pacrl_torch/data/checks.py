@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def as_numbers(values: Any, name: str) -> Tensor:
-    """Turn an array, tensor or nested list into a tensor of finite numbers, keeping its precision."""
+    """Turn an array, tensor or nested list into a tensor of finite numbers of its precision."""
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from .transitions import Transitions
+from .vocabulary import Vocabulary
 
 
 class TransitionStream(ABC):
@@ -13,7 +14,11 @@ class TransitionStream(ABC):
 
     Every batch carries ``episode_ids`` that mean the same in all batches and processes, and each
     unit appears in one batch of one process. Every process must get at least one batch.
+    The attributes are those of `Transitions`; each process counts its own lost episodes.
     """
+
+    vocabulary: Vocabulary | None = None
+    lost_episodes: int = 0
 
     @abstractmethod
     def __iter__(self) -> Iterator[Transitions]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .checks import as_numbers
+from .vocabulary import Vocabulary
 
 FIELDS = (
     "observations",
@@ -35,6 +36,11 @@ class Transitions:
         episode_ids: (n,) numbers or text. Rows with one id are one trajectory, in order, and
             trajectories are independent. ``arange(n)`` declares independent rows.
         group_ids: (n,) episodes with one id are independent rollouts from the same first state.
+
+    Attributes:
+        vocabulary: the names of text-valued states, where a file had them.
+        lost_episodes: episodes that a file began but that hold no whole transition. A certificate
+            counts them at their worst, since leaving them out would bias the first states.
     """
 
     observations: Tensor
@@ -45,6 +51,8 @@ class Transitions:
     truncations: Tensor
     episode_ids: Tensor | None
     group_ids: Tensor | None
+    vocabulary: Vocabulary | None = None
+    lost_episodes: int = 0
 
     def __init__(
         self,
@@ -107,13 +115,18 @@ class Transitions:
         for name in FIELDS:
             if len({getattr(part, name) is None for part in parts}) != 1:
                 raise ValueError(f"Give {name} in all of the parts, or in none.")
-        return parts[0]._map(lambda name: torch.cat([getattr(part, name) for part in parts]))
+        if len({part.vocabulary for part in parts}) != 1:
+            raise ValueError("The parts code their text states differently. Load them together.")
+        whole = parts[0]._map(lambda name: torch.cat([getattr(part, name) for part in parts]))
+        whole.lost_episodes = sum(part.lost_episodes for part in parts)
+        return whole
 
     def _map(self, field: Callable[[str], Tensor]) -> "Transitions":
         """Rebuild from fields that are already checked."""
         mapped = object.__new__(Transitions)
         for name in FIELDS:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
+        mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
         return mapped
 
 

@@ -1,36 +1,29 @@
 """What every feature map offers, and the wrapper that gives it to a user's callable."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..data.checks import as_numbers
 from .rows import DenseRows, Rows
+from .saveable import Saveable
 
 MAX_DENSE_FEATURES = 4096
 MAX_SPARSE_FEATURES = 2**20
 BLOCK_ENTRIES = 2**19  # numbers encoded at a time, so that work stays in the processor's cache
 
 
-class FeatureMap(nn.Module):
+class FeatureMap(Saveable, nn.Module):
     """Observations (n, ...) to features (n, ``size``).
 
-    A subclass defines `encode`. One that names itself (``class A(FeatureMap, name="a")``) and
-    defines `arguments` is saved with a result and rebuilt from them.
+    A subclass defines `encode`, and may make itself `Saveable`.
 
     Attributes:
         size: the number of features d.
         entries: how many of them are stored for one observation; less than d if sparse.
     """
-
-    saveable: ClassVar[dict[str, type["FeatureMap"]]] = {}
-
-    def __init_subclass__(cls, *, name: str | None = None) -> None:
-        super().__init_subclass__()
-        if name is not None:
-            FeatureMap.saveable[name] = cls
 
     def __init__(self, size: int, *, entries: int | None = None) -> None:
         """``entries`` is given only by sparse maps."""
@@ -47,10 +40,6 @@ class FeatureMap(nn.Module):
 
     def encode(self, observations: Tensor) -> Rows:
         """The float64 features of a batch, sparse where they can be."""
-        raise NotImplementedError
-
-    def arguments(self) -> dict[str, Any]:
-        """Keyword arguments that rebuild this map: tensors, JSON values or other feature maps."""
         raise NotImplementedError
 
     @property
@@ -80,8 +69,8 @@ class FeatureMap(nn.Module):
 class CallableFeatures(FeatureMap):
     """A user's function or module. It sees observations in its parameters' dtype, if it has any."""
 
-    def __init__(self, function: Callable[[Tensor], Any], example: Tensor) -> None:
-        super().__init__(call_on(function, example[:2]).reshape(len(example[:2]), -1).shape[1])
+    def __init__(self, function: Callable[[Tensor], Any], size: int) -> None:
+        super().__init__(size)
         self.function = function
 
     def encode(self, observations: Tensor) -> Rows:
@@ -119,7 +108,8 @@ def as_features(features: Callable[[Tensor], Any], example: Tensor) -> FeatureMa
             f"features is a {type(features).__name__}. Pass a feature map such as TileCoding, "
             "or a function from (n, ...) observations to (n, d) features."
         )
-    return CallableFeatures(features, example)
+    with torch.no_grad():
+        return CallableFeatures(features, call_on(features, example[:2]).shape[1:].numel())
 
 
 def as_box(low: Any, high: Any) -> tuple[Tensor, Tensor]:
