@@ -22,3 +22,7 @@ from .features.tiles import TileCoding as TileCoding
 from .posteriors.gaussian import GaussianPosterior as GaussianPosterior
 from .posteriors.interpolated import LambdaPosterior as LambdaPosterior
 from .posteriors.prior import GaussianPrior as GaussianPrior
+from .bellman.variance import known_variance as known_variance
+from .bounds.pac_bayes import PACBayesLoss as PACBayesLoss
+from .bounds.theorem3 import Theorem3Loss as Theorem3Loss
+from .evaluation.descent import descend as descend

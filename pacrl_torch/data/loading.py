@@ -1,0 +1,132 @@
+"""`load`: from a file to transitions."""
+
+import glob
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from .assembly import assemble
+from .columns import ColumnMap, natural
+from .logs import Logs, Report
+from .options import Ends, Options, Text
+from .readers import arrays, episodic, tables
+from .readers.base import Sheet
+
+Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
+CSV = (".csv", ".tsv", ".tab", ".txt")
+JSON = (".jsonl", ".ndjson", ".json")
+PARQUET = (".parquet", ".pq")
+HDF5 = (".h5", ".hdf5", ".hdf")
+
+
+def load(
+    path: Paths,
+    *,
+    columns: ColumnMap | None = None,
+    ends: Ends | None = None,
+    time_limit: int | None = None,
+    text: Text = (),
+    decimal: str | None = None,
+    encoding: str = "utf-8",
+) -> Logs:
+    """Read logged steps. `print(data.report)` says what was read, derived and left out.
+
+    Args:
+        path: a CSV, TSV, JSON Lines, `.npz` or HDF5 (D4RL, d3rlpy) file; a Minari dataset's
+            folder; or Parquet, as a file, a folder, a pattern or a list of shards.
+        columns: from a field to its column, for names that are not the usual ones:
+            `{"rewards": "profit", "observations": ["age", "lab_*"]}`. None leaves a field out.
+        ends: how episodes ended, where the file has only `done` or no flags at all.
+        time_limit: the alternative to `ends`: episodes of this many steps were truncated, and
+            shorter ones terminated.
+        text: columns that hold names though some look like numbers. A mapping from a column to
+            its names also fixes their codes, as a prior that is carried between files needs.
+        decimal: "." or ",", for a file whose numbers all look like 1,234.
+        encoding: of a CSV file: "utf-8", "utf-16" or "latin-1".
+
+    Returns:
+        `Transitions`, episode by episode, with `report`, `vocabulary` and `action_vocabulary`.
+
+    Raises:
+        ValueError: if the file is malformed or ambiguous, naming the row or field and the remedy.
+    """
+    options = Options(
+        columns=columns or {}, ends=ends, time_limit=time_limit, text=text, decimal=decimal
+    )
+    paths = expand(path)
+    with naming(paths) as source, _open(paths, options, encoding) as sheet:
+        data = assemble(sheet, options, source)
+    warn_of_doubts(data.report)
+    return data
+
+
+def expand(paths: Paths) -> list[Path]:
+    """The files that paths, folders of Parquet shards and patterns stand for, each sorted."""
+    found: list[Path] = []
+    for given in [paths] if isinstance(paths, str | PathLike) else paths:
+        path = Path(given).expanduser()
+        if path.is_dir() and not episodic.minari_folder(path):
+            matches = [
+                file
+                for file in path.rglob("*")
+                if file.suffix.lower() in PARQUET and file.is_file() and file.name[0] not in "._"
+            ]
+            if not matches:
+                raise ValueError(f"{path} holds no Parquet shards or Minari dataset: name a file.")
+        elif path.exists():
+            matches = [path]
+        elif not (matches := [Path(match) for match in glob.glob(str(path))]):  # noqa: PTH207
+            raise ValueError(f"{path} does not exist: check the path, which must be local.")
+        found += sorted(matches, key=lambda match: natural(str(match)))
+    if not found or len({path.resolve() for path in found}) < len(found):
+        raise ValueError("Give at least one file, and each only once.")
+    return found
+
+
+@contextmanager
+def naming(paths: Sequence[Path]) -> Iterator[str]:
+    """Put the file's name in front of every error."""
+    source = str(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+    try:
+        yield source
+    except (ValueError, OSError, EOFError) as error:
+        raise ValueError(f"{source}: {error}") from error
+
+
+def warn_of_doubts(report: Report) -> None:
+    """Warn, at the user's call, of what was assumed."""
+    for doubt in report.doubts:
+        warnings.warn(f"{report.source}: {doubt}", stacklevel=3)
+
+
+@contextmanager
+def _open(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]:
+    path = paths[0]
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if len(paths) > 1 and any(path.suffix.lower() not in PARQUET for path in paths):
+        raise ValueError("Only Parquet can be read from several files: join the others first.")
+    if path.is_file() and path.stat().st_size == 0:
+        raise ValueError("The file is empty: it needs at least one row.")
+    if folder := episodic.minari_folder(path):
+        if (folder / "main_data.hdf5").is_file():
+            episodic.minari_metadata(folder)
+            with arrays.open_hdf5(folder / "main_data.hdf5") as sheet:
+                yield sheet
+        else:
+            yield episodic.episodic_sheet("Minari", episodic.arrow_episodes(folder))
+    elif suffix == ".npz" or suffix in HDF5:
+        with arrays.open_npz(path) if suffix == ".npz" else arrays.open_hdf5(path) as sheet:
+            yield sheet
+    elif suffix in CSV + JSON + PARQUET:
+        with tables.connect() as database:
+            if suffix in CSV:
+                yield tables.read_csv(database, path, options.columns, encoding)
+            elif suffix in JSON:
+                yield tables.read_json(database, path)
+            else:
+                yield tables.read_parquet(database, paths)
+    else:
+        known = ", ".join((*CSV, *JSON, *PARQUET, ".npz", *HDF5))
+        raise ValueError(f"This kind of file is not read. Save it as one of {known}.")

@@ -1,0 +1,236 @@
+"""CSV, JSON Lines and Parquet, through DuckDB.
+
+Paths and the names in a header reach SQL only as bound parameters or quoted identifiers.
+"""
+
+import csv
+import glob
+import gzip
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import numpy as np
+from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+from ..columns import ColumnMap, is_header
+from .base import Column, Sheet
+
+SEPARATORS = ",;\t|"
+MAX_TITLE_LINES = 100
+NUMERIC_TYPES = re.compile(r"boolean|u?(tiny|small|big)?int(eger)?|float|double")
+# 1.234 may be a thousand and more: `cells` decides, with the rest of the file in view.
+GROUPED = r"[-+]?[1-9]\d{0,2}\.\d{3}"
+
+
+@contextmanager
+def connect(**settings: str | int) -> Iterator[DuckDBPyConnection]:
+    """An in-memory database that downloads nothing, and whose errors are `ValueError`s."""
+    fixed = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    with duckdb.connect(config={**fixed, **settings}) as database:
+        database.execute("SET enable_progress_bar = false")
+        try:
+            yield database
+        except duckdb.Error as error:
+            cause = re.split(r"\n\s*\n|Possible (?:fix|Solution)|Try ", str(error))[0]
+            cause = " ".join(cause.split())[:400].rstrip(".")
+            raise ValueError(f"{cause}. Repair or remove what is malformed.") from None
+
+
+def quote(name: str) -> str:
+    """`name` as an SQL identifier."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal_path(path: Path) -> str:
+    """`path` in a form that DuckDB takes for neither a pattern nor a URL."""
+    return glob.escape(str(path.absolute()))
+
+
+def clean_text(expression: str) -> str:
+    """SQL for a value as text, without padding and with its accents composed; '' for NULL."""
+    return f"trim(nfc_normalize(coalesce({expression}::VARCHAR, '')), ' \t\u00a0\u200b\ufeff')"
+
+
+def leaves(relation: DuckDBPyRelation) -> dict[str, str]:
+    """The SQL expression of each column; field `x` of a record `obs` is the column `obs.x`."""
+    found = {}
+
+    def visit(name: str, expression: str, kind: "duckdb.sqltypes.DuckDBPyType") -> None:
+        if kind.id != "struct":
+            found[name] = expression
+            return
+        for child, inner in kind.children:
+            assert not isinstance(inner, int | list)
+            visit(f"{name}.{child}", f"({expression}).{quote(child)}", inner)
+
+    for name, kind in zip(relation.columns, relation.types, strict=True):
+        visit(name, quote(name), kind)
+    return found
+
+
+def parquet_relation(database: DuckDBPyConnection, paths: Sequence[Path]) -> DuckDBPyRelation:
+    """The rows of the shards, one after another, with columns matched by name."""
+    return database.read_parquet(
+        [literal_path(path) for path in paths], union_by_name=True, hive_partitioning=False
+    )
+
+
+def read_parquet(database: DuckDBPyConnection, paths: Sequence[Path]) -> Sheet:
+    """Open Parquet shards as one table."""
+    table = parquet_relation(database, paths)
+    return typed_sheet("Parquet", table, leaves(table))
+
+
+def read_json(database: DuckDBPyConnection, path: Path) -> Sheet:
+    """Open JSON Lines, or a JSON array, with one object for each row."""
+    database.execute(
+        "CREATE TABLE logs AS FROM read_json(?, records = true, sample_size = -1,"
+        " hive_partitioning = false, map_inference_threshold = -1, field_appearance_threshold = 0)",
+        [literal_path(path)],
+    )
+    table = database.table("logs")
+    return typed_sheet("JSON Lines", table, leaves(table))
+
+
+def typed_sheet(format: str, relation: DuckDBPyRelation, expressions: dict[str, str]) -> Sheet:
+    """A sheet over a relation whose columns have types."""
+
+    def read(name: str, verbatim: bool) -> Column:
+        return _typed(name, relation.project(f"{expressions[name]} AS cell"))
+
+    return Sheet(format, list(expressions), read)
+
+
+def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encoding: str) -> Sheet:
+    """Open delimited text. Every cell is read as text, so no type is guessed from a sample."""
+    titles, separator, names = _header(path, mapping, encoding)
+    cells = [f"cell{index}" for index in range(len(names))]
+    # A short line is padded with NULL, where an empty cell is ''; a long one fills `surplus`.
+    database.execute(
+        "CREATE TABLE lines AS FROM read_csv($path, auto_detect = false, header = false,"
+        " skip = $skip, delim = $separator, quote = '\"', escape = '\"', columns = $columns,"
+        " null_padding = true, nullstr = $never, parallel = false, encoding = $encoding,"
+        " hive_partitioning = false)",
+        {
+            "path": literal_path(path),
+            "skip": titles + 1,
+            "separator": separator,
+            "columns": dict.fromkeys([*cells, "surplus"], "VARCHAR"),
+            "never": "\x01",
+            "encoding": encoding,
+        },
+    )
+    filled = f"trim(concat({', '.join(cells)}, surplus), ' \t') <> ''"
+    named = max(index for index, name in enumerate(names) if name)
+    shape = database.sql(
+        f"SELECT {filled} AS filled, {cells[named]} IS NULL OR coalesce(trim(surplus), '') <> ''"
+        " AS ragged FROM lines"
+    ).fetchnumpy()
+    ragged = np.flatnonzero(shape["ragged"][shape["filled"]])
+    if len(ragged):
+        raise ValueError(
+            f"Row {ragged[0] + 1} does not have the header's {named + 1} cells. Complete or remove "
+            f"it, and put quotes around any cell that contains {separator!r}."
+        )
+    empty = int((~shape["filled"]).sum())
+    notes = [f"Skipped {titles} line(s) above the header."] if titles else []
+    notes += [f"Skipped {empty:,} empty row(s)."] if empty else []
+    relation = database.table("lines").filter(filled) if empty else database.table("lines")
+
+    def read(name: str, verbatim: bool) -> Column:
+        column = relation.project(f"coalesce({cells[names.index(name)]}, '') AS cell")
+        return _text(column) if verbatim else _numbers_or_text(column, separator)
+
+    return Sheet("CSV", names, read, notes=notes, separator=separator)
+
+
+def _header(path: Path, mapping: ColumnMap, encoding: str) -> tuple[int, str, list[str]]:
+    """The number of lines above the header, the separator and the column names.
+
+    DuckDB's own search goes by cell counts, so one malformed record can make it skip every row
+    before it. The header is instead the widest of the first lines that name fields.
+    """
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=encoding) as file:
+            lines = [line.lstrip("\ufeff") for line in itertools.islice(file, MAX_TITLE_LINES)]
+    except (UnicodeError, LookupError):
+        raise ValueError(
+            f"The text is not {encoding}: save it as UTF-8, or pass encoding='utf-16' or 'latin-1'."
+        ) from None
+    candidates = [
+        (number, separator, [cell.strip() for cell in cells])
+        for number, line in enumerate(lines)
+        for separator in SEPARATORS
+        for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=separator)
+        if line.strip(SEPARATORS + ' "\n')
+    ]
+    if not candidates:
+        raise ValueError("The file is empty: it needs a header and at least one row.")
+    headers = [candidate for candidate in candidates if is_header(candidate[2], mapping)]
+    return max(headers or candidates, key=lambda candidate: sum(map(bool, candidate[2])))
+
+
+def _numbers_or_text(column: DuckDBPyRelation, separator: str) -> Column:
+    numbers = _filled(column.project("try_cast(cell AS DOUBLE) AS cell"))
+    if numbers.blank.any():
+        return _text(column)
+    if separator != ",":
+        grouped = column.filter(f"regexp_full_match(trim(cell), '{GROUPED}')").limit(1).fetchone()
+        plain = f"contains(cell, '.') AND NOT regexp_full_match(trim(cell), '{GROUPED}')"
+        if grouped and not column.filter(plain).limit(1).fetchone():
+            return _text(column)
+    return numbers
+
+
+def _typed(name: str, column: DuckDBPyRelation) -> Column:
+    kind = column.types[0]
+    if kind.id in ("list", "array"):
+        return _vectors(name, column)
+    if NUMERIC_TYPES.fullmatch(kind.id):
+        return _filled(column)
+    if kind.id == "decimal":
+        return _filled(column.project("cell::DOUBLE AS cell"))
+    if kind.id == "blob":
+        raise ValueError(f"{name!r} holds raw bytes, such as images: store numbers instead.")
+    return _text(column.project("cell ->> '$' AS cell") if str(kind) == "JSON" else column)
+
+
+def _vectors(name: str, column: DuckDBPyRelation) -> Column:
+    blank = column.project("cell IS NULL AS cell").fetchnumpy()["cell"]
+    column = column.filter("cell IS NOT NULL")
+    shape: list[int] = []
+    while column.types[0].id in ("list", "array"):
+        sizes = _filled(column.project("len(cell) AS cell")).values
+        shape.append(int(sizes[0]) if len(sizes) else 0)
+        if (sizes != shape[-1]).any():
+            row = np.flatnonzero(~blank)[np.argmax(sizes != shape[-1]) // int(np.prod(shape[:-1]))]
+            raise ValueError(
+                f"{name!r} has lists of unequal length, first in row {row + 1}: give every row "
+                "the same number of coordinates."
+            )
+        column = column.project("unnest(cell) AS cell")
+    if not NUMERIC_TYPES.fullmatch(column.types[0].id):
+        column = column.project("try_cast(cell AS DOUBLE) AS cell")
+    entries = _filled(column)
+    flat = (
+        np.where(entries.blank, np.nan, entries.values) if entries.blank.any() else entries.values
+    )
+    values = np.zeros((len(blank), *shape), dtype=flat.dtype)
+    values[~blank] = flat.reshape(int((~blank).sum()), *shape)
+    return Column(values, blank)
+
+
+def _text(column: DuckDBPyRelation) -> Column:
+    clean = f"{clean_text('cell')} AS cell"
+    values = np.asarray(column.project(clean).fetchnumpy()["cell"], dtype=object)
+    return Column(values, values == "")
+
+
+def _filled(column: DuckDBPyRelation) -> Column:
+    values = column.fetchnumpy()["cell"]
+    return Column(np.ma.filled(values, 0), np.ma.getmaskarray(values))
