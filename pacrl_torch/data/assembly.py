@@ -1,6 +1,7 @@
 """From the columns of a file to transitions. Every format and stream passes through here."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +21,10 @@ from .vocabulary import Vocabulary
 LOST = (
     "Some episodes have one row, no termination and no final observation, so they give no "
     "transition. A certificate assumes the worst of them; log final observations to avoid that."
+)
+SKEWED = (
+    "At the time limit only the steps that terminate are kept, as the others have no next "
+    "observation. Certificates hold, but a fit will overrate termination; log final observations."
 )
 FINAL_ROW = "each holds only an episode's final observation."
 NO_SUCCESSOR = "each ends a truncated episode and has no next observation; its own is the last."
@@ -80,6 +85,12 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     episodes = _episodes(data, cells.rows[rows])
     notes += _named(states.vocabulary)
     notes += [f"No certificate is possible: {episodes.unknown}."] if episodes.unknown else []
+    if (
+        np.isin(layout.lengths[terminated], _cut_lengths(layout, kept)).sum()
+        > 0.02 * terminated.sum()
+    ):
+        doubts.append(SKEWED)
+    doubts += _lookalikes(states.vocabulary) + _lookalikes(actions and actions.vocabulary)
     left_out = {FINAL_ROW: cells.count - len(layout.steps), NO_SUCCESSOR: int((~kept).sum())}
     report = Report(
         source=source,
@@ -126,6 +137,11 @@ def _successors(
     return successors, known | terminated
 
 
+def _cut_lengths(layout: Layout, kept: np.ndarray) -> np.ndarray:
+    """The lengths at which ten or more episodes lost their last row."""
+    return np.flatnonzero(np.bincount(layout.lengths[~kept]) >= 10)
+
+
 def _episodes(data: Transitions, rows: np.ndarray) -> Episodes:
     """`find_episodes`, with the file's row numbers in what it says."""
 
@@ -152,11 +168,7 @@ def _vectors(
         coordinates = [cells.coordinate([name], text) for name in names]
         sides = [[columns[0] for columns, _ in coordinates], list(map(cells.numbers, successors))]
     else:
-        pairs = (
-            [[name] for name in names]
-            if successors is None
-            else zip(names, successors, strict=True)
-        )
+        pairs = zip(*([names, successors] if successors else [names]), strict=True)
         coordinates = [cells.coordinate(pair, text) for pair in pairs]
         sides = [list(side) for side in zip(*(columns for columns, _ in coordinates), strict=True)]
     joined = [_join(side) for side in sides]
@@ -220,6 +232,17 @@ def _check_clock(sheet: Sheet, name: str, layout: Layout, options: Options) -> N
             f"The rows of an episode are not in the order of {name!r}. Pass "
             f"columns={{'times': {name!r}}} to sort by it, or None there to keep the file's order."
         )
+
+
+def _lookalikes(vocabulary: Vocabulary | None) -> list[str]:
+    """Names that may be one name typed in two ways."""
+    for names in filter(None, vocabulary.names if vocabulary else ()):
+        seen: dict[str, str] = {}
+        for name in names:
+            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+            if len(plain) > 1 and seen.setdefault(plain, name) != name:
+                return [f"{seen[plain]!r} and {name!r} count as two names: if one, spell it so."]
+    return []
 
 
 def _named(vocabulary: Vocabulary | None) -> list[str]:

@@ -19,7 +19,7 @@ MISSING = {"na", "n/a", "#n/a", "<na>", "null", "nan", "?", "-"}
 NUMBER = re.compile(
     r"[-+]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(inf|infinity|nan)"
 )
-VECTOR = re.compile(r"(?:array\(|tensor\()?[\[(].*\d.*", re.DOTALL)
+VECTOR = re.compile(r"(array\(|tensor\()?\[.*\d.*|\(.*\d.*,.*", re.DOTALL)
 # Numbers in dress, such as 12%, $3 or 1.5 kg, and a spreadsheet's #DIV/0!, are not names.
 NOT_A_NAME = re.compile(r"[\W\d]*\d[\W\d]*|\W*\d+[.,]\d+\W*\w*|#.*[!?]")
 MARKS = {".": ",", ",": "."}
@@ -38,7 +38,9 @@ class Cells:
     def __init__(
         self, sheet: Sheet, names: Sequence[str], verbatim: Sequence[str], decimal: str | None
     ) -> None:
-        self.columns = {name: sheet.read(name, name in verbatim) for name in names}
+        self.columns = {
+            name: sheet.read(name, name in verbatim or decimal == ",") for name in names
+        }
         lengths = {name: len(column.values) for name, column in self.columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The arrays have unequal lengths, {lengths}: give one entry a row.")

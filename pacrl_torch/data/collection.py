@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from copy import deepcopy
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,15 +21,15 @@ MAX_EPISODE_STEPS = 100_000
 
 
 class Step(NamedTuple):
-    """One transition, with flat observations."""
+    """One row of `Transitions`."""
 
-    episode: int
-    observation: np.ndarray
-    action: np.ndarray
-    reward: float
-    next_observation: np.ndarray
-    terminated: bool
-    truncated: bool
+    episode_ids: int
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: float
+    next_observations: np.ndarray
+    terminations: bool
+    truncations: bool
 
 
 def collect(
@@ -69,17 +70,9 @@ def collect(
     with closing(make_environment(env)) if isinstance(env, str) else nullcontext(env) as running:
         walk = _walk_vector if isinstance(running, gymnasium.vector.VectorEnv) else _walk_single
         act = _actor(policy, running.action_space, seed)
-        steps = sorted(walk(running, act, episodes, max_steps, seed), key=lambda step: step.episode)
-    columns = Step(*map(np.array, zip(*steps, strict=True)))
-    return Transitions(
-        observations=columns.observation,
-        actions=columns.action,
-        rewards=columns.reward,
-        next_observations=columns.next_observation,
-        terminations=columns.terminated,
-        truncations=columns.truncated,
-        episode_ids=columns.episode,
-    )
+        steps = sorted(walk(running, act, episodes, max_steps, seed), key=itemgetter(0))
+    columns = map(np.array, zip(*steps, strict=True))
+    return Transitions(**dict(zip(Step._fields, columns, strict=True)))
 
 
 def make_environment(name: str, **options: Any) -> "Env":

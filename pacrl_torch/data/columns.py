@@ -50,12 +50,17 @@ def natural(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
-def is_header(cells: Sequence[str], mapping: ColumnMap) -> bool:
-    """Whether a line of a text file names two or more fields."""
-    wanted = {key(name) for names in mapping.values() for name in _as_list(names)}
-    known = {name for names in NAMES.values() for name in names} | wanted
-    hits = [key(cell) in known or _component(cell, "observations") for cell in cells]
-    return sum(map(bool, hits)) >= 2 or (len(cells) > 2 and any(hits))
+def count_known(cells: Sequence[str], mapping: ColumnMap) -> int:
+    """How many cells of a line are usual names or mapped ones."""
+    wanted = [name for names in mapping.values() for name in _as_list(names)]
+    known = {name for names in NAMES.values() for name in names} | set(map(key, wanted)) - {""}
+    return sum(
+        key(cell) in known
+        or any(_component(cell, field) for field in VECTORS)
+        or any(fnmatchcase(cell.lower(), pattern.lower()) for pattern in wanted)
+        for cell in cells
+        if not cell.lstrip("-")[:1].isdigit() or cell in wanted
+    )
 
 
 def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[str]]:

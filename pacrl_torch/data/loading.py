@@ -44,7 +44,7 @@ def load(
         text: columns that hold names though some look like numbers. A mapping from a column to
             its names also fixes their codes, as a prior that is carried between files needs.
         decimal: "." or ",", for a file whose numbers all look like 1,234.
-        encoding: of a CSV file: "utf-8", "utf-16" or "latin-1".
+        encoding: of a CSV file, by Python's name for it.
 
     Returns:
         `Transitions`, episode by episode, with `report`, `vocabulary` and `action_vocabulary`.

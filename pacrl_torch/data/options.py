@@ -37,7 +37,7 @@ class Options:
         """The columns declared to hold names, each with its names if they were listed."""
         text = [self.text] if isinstance(self.text, str) else self.text
         declared = text if isinstance(text, Mapping) else dict.fromkeys(text)
-        found = {}
+        found: dict[str, tuple[str, ...] | None] = {}
         for wanted, listed in declared.items():
             known = None if listed is None else tuple(map(str, listed))
             if known and len(set(known)) < len(known):

@@ -23,13 +23,18 @@ class Vocabulary:
     names: tuple[tuple[str, ...] | None, ...]
 
     def encode(self, states: Any) -> Tensor:
-        """Turn one named state, or a list of n, into observations: (n,), or (n, k) if k > 1."""
+        """Turn one named state, or a list of n, into observations: (n,), or (n, k) if k > 1.
+
+        Text is always a name, and a number always a code or a numeric coordinate.
+        """
         cells = np.asarray(states, dtype=object)
         width = len(self.names)
         if cells.ndim > 2 or (width > 1 and cells.shape[-1:] != (width,)):
             raise ValueError(f"A state has {width} coordinates; got the shape {cells.shape}.")
         columns = [
-            column.astype(np.float64) if names is None else codes_of(column, names)
+            codes_of(column, names)
+            if names and any(isinstance(cell, str) for cell in column)
+            else column.astype(np.float64)
             for column, names in zip(cells.reshape(-1, width).T, self.names, strict=True)
         ]
         return torch.from_numpy(columns[0] if width == 1 else np.stack(columns, axis=1))

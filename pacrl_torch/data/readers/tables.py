@@ -8,15 +8,18 @@ import glob
 import gzip
 import itertools
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
-from ..columns import ColumnMap, is_header
+from ..columns import ColumnMap, count_known
 from .base import Column, Sheet
 
 SEPARATORS = ",;\t|"
@@ -29,7 +32,7 @@ GROUPED = r"[-+]?[1-9]\d{0,2}\.\d{3}"
 @contextmanager
 def connect(**settings: str | int) -> Iterator[DuckDBPyConnection]:
     """An in-memory database that downloads nothing, and whose errors are `ValueError`s."""
-    fixed = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    fixed: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
     with duckdb.connect(config={**fixed, **settings}) as database:
         database.execute("SET enable_progress_bar = false")
         try:
@@ -107,23 +110,36 @@ def typed_sheet(format: str, relation: DuckDBPyRelation, expressions: dict[str, 
 
 def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encoding: str) -> Sheet:
     """Open delimited text. Every cell is read as text, so no type is guessed from a sample."""
-    titles, separator, names = _header(path, mapping, encoding)
-    cells = [f"cell{index}" for index in range(len(names))]
-    # A short line is padded with NULL, where an empty cell is ''; a long one fills `surplus`.
-    database.execute(
-        "CREATE TABLE lines AS FROM read_csv($path, auto_detect = false, header = false,"
-        " skip = $skip, delim = $separator, quote = '\"', escape = '\"', columns = $columns,"
-        " null_padding = true, nullstr = $never, parallel = false, encoding = $encoding,"
-        " hive_partitioning = false)",
-        {
-            "path": literal_path(path),
-            "skip": titles + 1,
-            "separator": separator,
-            "columns": dict.fromkeys([*cells, "surplus"], "VARCHAR"),
-            "never": "\x01",
-            "encoding": encoding,
-        },
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        # Python decodes, and evens out mixed line ends, which DuckDB's strict mode refuses.
+        plain = Path(folder) / "plain.csv"
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        try:
+            with (
+                opener(path, "rt", encoding=encoding) as text,
+                plain.open("w", encoding="utf-8") as copy,
+            ):
+                shutil.copyfileobj(text, copy)
+        except (UnicodeError, LookupError):
+            raise ValueError(
+                f"The text is not {encoding}: save it as UTF-8, or pass its encoding, such as "
+                "encoding='cp1252' or 'utf-16'."
+            ) from None
+        titles, separator, names = _header(plain, mapping)
+        cells = [f"cell{index}" for index in range(len(names))]
+        # A short line is padded with NULL, where an empty cell is ''; a long one fills `surplus`.
+        database.execute(
+            "CREATE TABLE lines AS FROM read_csv($path, auto_detect = false, header = false,"
+            " skip = $skip, delim = $separator, quote = '\"', escape = '\"', columns = $columns,"
+            " null_padding = true, nullstr = $never, parallel = false, hive_partitioning = false)",
+            {
+                "path": literal_path(plain),
+                "skip": titles + 1,
+                "separator": separator,
+                "columns": dict.fromkeys([*cells, "surplus"], "VARCHAR"),
+                "never": "\x01",
+            },
+        )
     filled = f"trim(concat({', '.join(cells)}, surplus), ' \t') <> ''"
     named = max(index for index, name in enumerate(names) if name)
     shape = database.sql(
@@ -148,20 +164,14 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
     return Sheet("CSV", names, read, notes=notes, separator=separator)
 
 
-def _header(path: Path, mapping: ColumnMap, encoding: str) -> tuple[int, str, list[str]]:
+def _header(path: Path, mapping: ColumnMap) -> tuple[int, str, list[str]]:
     """The number of lines above the header, the separator and the column names.
 
     DuckDB's own search goes by cell counts, so one malformed record can make it skip every row
-    before it. The header is instead the widest of the first lines that name fields.
+    before it. The header is instead the earliest line that names the most fields.
     """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding=encoding) as file:
-            lines = [line.lstrip("\ufeff") for line in itertools.islice(file, MAX_TITLE_LINES)]
-    except (UnicodeError, LookupError):
-        raise ValueError(
-            f"The text is not {encoding}: save it as UTF-8, or pass encoding='utf-16' or 'latin-1'."
-        ) from None
+    with path.open(encoding="utf-8-sig") as file:
+        lines = list(itertools.islice(file, MAX_TITLE_LINES))
     candidates = [
         (number, separator, [cell.strip() for cell in cells])
         for number, line in enumerate(lines)
@@ -171,8 +181,12 @@ def _header(path: Path, mapping: ColumnMap, encoding: str) -> tuple[int, str, li
     ]
     if not candidates:
         raise ValueError("The file is empty: it needs a header and at least one row.")
-    headers = [candidate for candidate in candidates if is_header(candidate[2], mapping)]
-    return max(headers or candidates, key=lambda candidate: sum(map(bool, candidate[2])))
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+        known = count_known(candidate[2], mapping)
+        return (known, 0) if known > 1 else (0, len(candidate[2]))
+
+    return max(candidates, key=merit)
 
 
 def _numbers_or_text(column: DuckDBPyRelation, separator: str) -> Column:
@@ -180,9 +194,9 @@ def _numbers_or_text(column: DuckDBPyRelation, separator: str) -> Column:
     if numbers.blank.any():
         return _text(column)
     if separator != ",":
-        grouped = column.filter(f"regexp_full_match(trim(cell), '{GROUPED}')").limit(1).fetchone()
+        grouped = column.filter(f"regexp_full_match(trim(cell), '{GROUPED}')").limit(1).fetchall()
         plain = f"contains(cell, '.') AND NOT regexp_full_match(trim(cell), '{GROUPED}')"
-        if grouped and not column.filter(plain).limit(1).fetchone():
+        if grouped and not column.filter(plain).limit(1).fetchall():
             return _text(column)
     return numbers
 

@@ -1,0 +1,78 @@
+"""Domains whose values nobody knows: a user's log files, and what is declared about them."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch import distributed
+
+from ..data.checks import check_gamma
+from ..data.loading import load
+from ..data.options import Ends
+from ..data.ranges import ReturnRange
+from ..data.source import TransitionStream
+from ..data.streaming import stream
+from ..data.transitions import Transitions
+
+
+@dataclass(kw_only=True)
+class Declared:
+    """What a user states about a task, as `evaluate` takes it. It is checked before any reading."""
+
+    gamma: float
+    reward_range: tuple[float, float] | None = None
+    return_range: tuple[float, float] | None = None
+    stationary: bool = False
+    forgetting_time: float | None = None
+
+    def __post_init__(self) -> None:
+        ReturnRange.declare(check_gamma(self.gamma), self.reward_range, self.return_range)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """Nothing besides what the declarations themselves assume."""
+        return ()
+
+    @property
+    def evaluate_options(self) -> dict[str, Any]:
+        """Further keywords for `evaluate`."""
+        return {} if self.forgetting_time is None else {"forgetting_time": self.forgetting_time}
+
+
+@dataclass(kw_only=True)
+class LogFiles(Declared):
+    """Logs on disk. The options are those of `load` and `stream`; `torchrun` implies `stream`."""
+
+    path: str | list[str]
+    columns: dict[str, Any] | None = None
+    ends: Ends | None = None
+    time_limit: int | None = None
+    text: dict[str, Any] | list[str] | None = None
+    decimal: str | None = None
+    encoding: str = "utf-8"
+    stream: bool = False
+
+    def load(self, *, seed: int = 0) -> Transitions | TransitionStream:
+        """Read the files, and print the report."""
+        options: dict[str, Any] = {
+            "columns": self.columns,
+            "ends": self.ends,
+            "time_limit": self.time_limit,
+            "text": self.text or (),
+            "decimal": self.decimal,
+        }
+        streamed = self.stream or distributed.is_torchelastic_launched()
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # in the report
+                data = (
+                    stream(self.path, **options)
+                    if streamed
+                    else load(self.path, encoding=self.encoding, **options)
+                )
+        except ValueError as error:
+            if "=" not in str(error):
+                raise
+            hint = "Here an option is written domain.ends=terminated or 'domain.columns={obs:x}'."
+            raise ValueError(f"{error} {hint}") from error
+        print(data.report)
+        return data
