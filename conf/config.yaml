@@ -10,7 +10,6 @@ defaults:
   - experiment: null
   - sweep: null
   - override hydra/job_logging: none
-  - override hydra/help: pacrl
 
 seed: 0
 delta: 0.05 # the probability that the certificate is wrong

@@ -1,50 +1,47 @@
-"""The ``pacrl-train`` command: compose a config, claim a directory and run the chosen task.
+"""The ``pacrl-train`` command. It answers a bare ``--help`` without loading Hydra or torch."""
 
-Nothing here imports torch, so ``--help`` and mistyped keys are answered at once.
-"""
-
-import os
 import sys
+import textwrap
 from pathlib import Path
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import CompactHydraException, InstantiationException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONFIG_DIRECTORY = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-from pacrl_torch.experiments.config import CONFIG_DIRECTORY, build
-from pacrl_torch.experiments.directory import run_directory
+USAGE = """\
+usage: pacrl-train [GROUP=OPTION ...] [KEY=VALUE ...]
 
-INPUT_ERRORS = (ValueError, OSError, ImportError, OmegaConfBaseException, InstantiationException)
+Fit a value function to logged transitions and certify its error, or select a Q-function.
 
+examples:
+  pacrl-train domain=epilepsy
+  pacrl-train domain=mountain_car domain.sample.trajectories=500 bound=theorem3 seed=1
+  pacrl-train domain=logs domain.path=FILE domain.gamma=0.9 'domain.reward_range=[0,1]'
+  pacrl-train task=select domain=mountain_car
+  pacrl-train sweep=joblib seed=0,1,2,3
 
-@hydra.main(config_path=str(CONFIG_DIRECTORY), config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
-    """Run ``config.task``. Bad input ends in one line; any other fault keeps its stack trace."""
-    settings = HydraConfig.get()
-    try:
-        missing = sorted(OmegaConf.missing_keys(config))
-        if missing:
-            raise ValueError("this run needs " + " ".join(f"{key}=..." for key in missing))
-        path = Path(settings.runtime.output_dir)
-        with run_directory(path, config, list(settings.overrides.task)) as directory:
-            build(config, "task", config, directory)
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        raise SystemExit(130) from None
-    except INPUT_ERRORS as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        message = f"error: {one_line(error)}"
-        if settings.mode == RunMode.MULTIRUN:  # An exit would cancel the sweep's other runs.
-            raise CompactHydraException(message) from None
-        raise SystemExit(message) from None
+groups:
+{groups}
+
+keys:
+  seed, delta, device and those of the chosen options. Add --cfg job to a command to print them
+  all, and --hydra-help for Hydra's own flags."""
 
 
-def one_line(error: BaseException) -> str:
-    """The message of an error, without Hydra's wrapping or line breaks."""
-    while isinstance(error, InstantiationException) and error.__cause__ is not None:
-        error = error.__cause__
-    return " ".join(str(error).split())
+def main() -> None:
+    """Run the command that ``sys.argv`` holds."""
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        print(USAGE.format(groups="\n".join(_groups())))
+        return
+    from pacrl_torch.experiments.app import train
+
+    train()
+
+
+def _groups() -> list[str]:
+    lines = []
+    for group in sorted(CONFIG_DIRECTORY.iterdir()):
+        if options := ", ".join(sorted(path.stem for path in group.glob("*.yaml"))):
+            label = f"  {group.name}:".ljust(14)
+            lines += textwrap.wrap(options, 98, initial_indent=label, subsequent_indent=" " * 14)
+    return lines

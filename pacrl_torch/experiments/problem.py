@@ -7,9 +7,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from pacrl_torch.bounds.result import load_prior
 from pacrl_torch.data.source import TransitionStream
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.base import Domain
+from pacrl_torch.domains.priors import source_prior
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.features.base import FeatureMap
 from pacrl_torch.posteriors.prior import GaussianPrior
@@ -42,8 +44,8 @@ def load_problem(config: DictConfig) -> Problem:
     domain = build_domain(config)
     features = build(config, "features", domain, omit=("defer_to_prior",))
     paths = _as_list(plain(config.prior).get("path"))
-    priors = [_saved_prior(path) for path in paths]
-    if priors and config.features.get("defer_to_prior"):
+    priors = [load_prior(path) for path in paths]
+    if priors and priors[0].features is not None and config.features.get("defer_to_prior"):
         features = priors[0].features
     priors += build(config, "prior", domain, features, omit=("path", "structure"), seed=config.seed)
     # A saved prior may come from a run with this very seed, and must not meet its own sample.
@@ -72,23 +74,14 @@ def source_priors(
     domain: Any, features: FeatureMap | None, *, source: bool | None, std: float, seed: int
 ) -> list[GaussianPrior]:
     """The prior learnt on the domain's source task. ``source=None`` takes it where there is one."""
-    available = isinstance(domain, Domain) and features is not None
-    if source and not available:
+    if source is not False and isinstance(domain, Domain) and features is not None:
+        return [source_prior(domain, features, std=std, seed=seed)]
+    if source:
         raise ValueError(
             "a prior from the source task needs a simulator and fixed features; "
             "use prior=none, or prior=file prior.path=FILE"
         )
-    if source is False or not available:
-        return []
-    from pacrl_torch.domains.priors import source_prior
-
-    return [source_prior(domain, features, std=std, seed=seed)]
-
-
-def _saved_prior(path: Path) -> GaussianPrior:
-    from pacrl_torch import load_result
-
-    return load_result(path).as_prior()
+    return []
 
 
 def _as_list(path: Any) -> list[Path]:

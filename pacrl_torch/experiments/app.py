@@ -1,0 +1,52 @@
+"""The Hydra application: compose a config, claim a directory and run the chosen task.
+
+Nothing here imports torch, so a mistyped key is answered at once, and a sweep can set each run's
+threads before torch reads them.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException, InstantiationException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pacrl_torch.experiments.cli import CONFIG_DIRECTORY
+from pacrl_torch.experiments.config import build
+from pacrl_torch.experiments.directory import run_directory
+
+INPUT_ERRORS = (ValueError, OSError, ImportError, OmegaConfBaseException, InstantiationException)
+
+
+@hydra.main(config_path=str(CONFIG_DIRECTORY), config_name="config", version_base="1.3")
+def train(config: DictConfig) -> None:
+    """Run ``config.task``. Bad input ends in one line; any other fault keeps its stack trace."""
+    settings = HydraConfig.get()
+    try:
+        missing = sorted(OmegaConf.missing_keys(config))
+        if missing:
+            raise ValueError("this run needs " + " ".join(f"{key}=..." for key in missing))
+        path = Path(settings.runtime.output_dir)
+        with run_directory(path, config, list(settings.overrides.task)) as directory:
+            build(config, "task", config, directory)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        raise SystemExit(130) from None
+    except INPUT_ERRORS as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        message = f"error: {one_line(error)}"
+        if settings.mode == RunMode.MULTIRUN:  # An exit would cancel the sweep's other runs.
+            raise CompactHydraException(message) from None
+        raise SystemExit(message) from None
+
+
+def one_line(error: BaseException) -> str:
+    """The message of an error, without Hydra's wrapping or line breaks."""
+    while isinstance(error, InstantiationException) and error.__cause__ is not None:
+        error = error.__cause__
+    return " ".join(str(error).split())
