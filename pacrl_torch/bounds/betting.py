@@ -36,7 +36,7 @@ def wealth_lost(sums: Tensor, stakes: Tensor) -> Tensor:
 
 
 def best_bound(sums: Tensor, confidence: float) -> float:
-    """The bound that the best single stake would give. It plans and diagnoses; it proves nothing."""
+    """The bound that the best single stake would give. It serves to plan, and proves nothing."""
     stakes = stake_ladder(sums.device)
     rate = (wealth_lost(sums, stakes) + confidence) / sums[0]
     return float((-(-rate).expm1() / stakes).min())

@@ -98,7 +98,7 @@ def _encode(thing: Any, tensors: dict[str, Tensor], role: str) -> Any:
             return node(name, vars(thing))
     if not callable(thing) or role == "content":
         raise ValueError(
-            f"A {type(thing).__name__} cannot be saved. Save a result, a prior or built-in features."
+            f"A {type(thing).__name__} cannot be saved. Save a result, a prior or a feature map."
         )
     size = thing.size if isinstance(thing, FeatureMap) else None
     return {"kind": "callable", "role": role, "size": size}

@@ -51,7 +51,8 @@ def stationary_loss(
     target = cut.returns + decay * ends
     # The loss is concave in the return G = R + gu, with its peak here.
     peak = ((target - decay * values) / (1 - decay)).clamp(lowest, highest)
-    loss = (values - peak).square() - (target - peak).square() / decay
+    credit = ((target - peak).square() / decay).clamp(max=decay * limits.width**2)
+    loss = (values - peak).square() - credit
     return torch.where(cut.complete & (cut.discounts > 0), loss, worst)
 
 

@@ -1,11 +1,14 @@
 """Find the trajectories in a batch of rows, and the independent units that they form."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
+from .hashing import hash_ids
 from .transitions import Transitions
 
 _ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale
@@ -74,6 +77,30 @@ class Episodes:
     def select(self, chosen: Tensor) -> "Episodes":
         """Return the episodes that a mask or an index picks."""
         return self.cut(self.starts[chosen], self.lengths[chosen], self.units[chosen])
+
+    def mean_by_unit(self, values: Tensor) -> Tensor:
+        """(units,) the mean of a per-episode quantity over each unit's episodes."""
+        if self.data.group_ids is None:
+            return values
+        unit = self.leads.cumsum(0) - 1
+        sizes = unit.bincount()
+        return values.new_zeros(len(sizes)).index_add_(0, unit, values) / sizes
+
+    def pieces(self, *, longest: int, rows: int) -> Iterator["Episodes"]:
+        """Cut episodes every ``longest`` steps, and yield the parts about ``rows`` rows at a time.
+
+        The parts do not depend on how the data was batched. Their ``units`` are hashes that differ
+        between the parts of one episode, which are not independent: use them for fitting only.
+        """
+        starts = (self.steps % longest == 0).nonzero().squeeze(1)
+        lengths = starts.diff(append=starts.new_tensor([len(self.data)]))
+        clusters = hash_ids(self.units[self.owner[starts]], self.steps[starts])
+        counts = (starts // rows).unique_consecutive(return_counts=True)[1].tolist()
+        firsts = [*starts[[0, *accumulate(counts[:-1])]].tolist(), len(self.data)]
+        parts = (part.split(counts) for part in (starts, lengths, clusters))
+        for (first, stop), begin, length, cluster in zip(pairwise(firsts), *parts, strict=True):
+            span = slice(first, stop)
+            yield Episodes(self.data[span], self.order[span], begin - first, length, cluster)
 
 
 def find_episodes(data: Transitions) -> Episodes:

@@ -1,7 +1,8 @@
 """What every feature map offers, and the wrapper that gives it to a user's callable."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from .saveable import Saveable
 MAX_DENSE_FEATURES = 4096
 MAX_SPARSE_FEATURES = 2**20
 BLOCK_ENTRIES = 2**19  # numbers encoded at a time, so that work stays in the processor's cache
+Function = TypeVar("Function", bound=Callable[[Tensor], Any])
 
 
 class FeatureMap(Saveable, nn.Module):
@@ -45,6 +47,11 @@ class FeatureMap(Saveable, nn.Module):
     @property
     def centres(self) -> Tensor | None:
         """(d, k) where each feature lies, scaled to about the unit box, for smoothness priors."""
+        return None
+
+    @property
+    def roughness(self) -> Tensor | None:
+        """(d,) how fast each feature varies, for features that lie nowhere in particular."""
         return None
 
     @property
@@ -97,6 +104,17 @@ def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
     if isinstance(output, Tensor) and output.layout != torch.strided:
         output = output.to_dense()
     return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
+
+
+def frozen(function: Function) -> Function:
+    """A module's copy in evaluation mode, so that dropout or later training cannot change it.
+
+    Batch statistics would also let one unit's value depend on the others. Other callables are
+    returned as they are.
+    """
+    if not isinstance(function, nn.Module):
+        return function
+    return copy.deepcopy(function).eval().requires_grad_(False)
 
 
 def as_features(features: Callable[[Tensor], Any], example: Tensor) -> FeatureMap:

@@ -74,6 +74,11 @@ class StateAction(FeatureMap, name="state_action"):
         corners = 0.15 * torch.eye(self.actions).to(centres).repeat_interleave(len(centres), 0)
         return torch.cat([centres.repeat(self.actions, 1), corners], 1)
 
+    @property
+    def roughness(self) -> Tensor | None:
+        roughness = self.features.roughness
+        return None if roughness is None else roughness.repeat(self.actions)
+
     def _spread(self, rows: Rows, shares: Tensor) -> Rows:
         if isinstance(rows, DenseRows):
             return DenseRows((shares[:, :, None] * rows.matrix[:, None]).flatten(1))

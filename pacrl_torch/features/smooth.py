@@ -85,3 +85,7 @@ class FourierFeatures(FeatureMap, name="fourier"):
         )
         scaled = ((as_points(observations, len(low)) - low) / (high - low)).clamp_(0, 1)
         return DenseRows((scaled @ frequencies.T).cos_())
+
+    @property
+    def roughness(self) -> Tensor:
+        return self.frequencies.norm(dim=1) / math.pi
