@@ -1,7 +1,8 @@
 """A four-dimensional surrogate of a seizing brain slice. It reads no data."""
 
+from itertools import product
+
 import numpy as np
-import torch
 
 from ..features.base import FeatureMap
 from ..features.smooth import RadialFeatures
@@ -64,11 +65,10 @@ class EpilepsySurrogate(StimulatedSlice):
 
     def features(self) -> FeatureMap:
         """108 radial features on a grid over activity, excitability and adaptation."""
-        axes = [np.linspace(-1.2, 1.2, 9), np.linspace(0, 1, 4), np.linspace(0, 0.4, 3), [0], [2]]
-        centres = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+        axes = np.linspace(-1.2, 1.2, 9), np.linspace(0, 1, 4), np.linspace(0, 0.4, 3)
+        centres = [(*point, 0.0, 2.0) for point in product(*axes)]
         # Wide enough along the field potential and the clock to ignore them.
-        width = torch.tensor([0.3, 0.35, 0.2, 100.0, 100.0], dtype=torch.float64)
-        return RadialFeatures(torch.from_numpy(centres), width)
+        return RadialFeatures(centres, [0.3, 0.35, 0.2, 100.0, 100.0])
 
     def source(self) -> "EpilepsySurrogate":
         """The same surrogate under the 1 Hz policy."""

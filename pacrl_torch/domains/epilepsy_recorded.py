@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 from scipy.cluster.vq import kmeans2
 from scipy.spatial import cKDTree
 
@@ -72,10 +71,10 @@ class RecordedEpilepsy(StimulatedSlice):
         """128 radial features at k-means centres of the recorded points. They ignore the clock."""
         rows = np.linspace(0, len(self._points) - 1, min(FEATURE_COUNT, len(self._points)))
         centres, _ = kmeans2(self._points, self._points[rows.astype(int)], iter=20, minit="matrix")
-        spacing = np.median(cKDTree(centres).query(centres, k=2)[0][:, 1])
+        spacing = np.median(cKDTree(centres).query(centres, k=[2])[0])
         width = np.append(np.full(centres.shape[1], 2 * spacing), 100.0)
         centres = np.column_stack([centres, np.full(len(centres), 2.0)])
-        return RadialFeatures(torch.from_numpy(centres), torch.from_numpy(width))
+        return RadialFeatures(centres, width)
 
     def source(self) -> "RecordedEpilepsy":
         """The same recordings under the 1 Hz policy."""

@@ -29,7 +29,7 @@ class Truth:
     @property
     def variance(self) -> float:
         """The variance of V^π, which is the error of the best constant."""
-        return self.error(self.weights @ self.values)
+        return self.error((self.weights @ self.values).expand_as(self.values))
 
     @property
     def monte_carlo_variance(self) -> float:
@@ -41,5 +41,9 @@ class Truth:
 
         The difference is unbiased for the error against the exact V^π. It is cut off at 0.
         """
-        squared = (predicted.detach().to(self.values) - self.values).square()
-        return max(float(self.weights @ squared) - self.monte_carlo_variance, 0.0)
+        return float(self.errors(predicted))
+
+    def errors(self, predicted: Tensor) -> Tensor:
+        """`error` of many functions at once: (n, ...) values to (...) errors."""
+        gaps = predicted.detach().to(self.values).movedim(0, -1) - self.values
+        return (gaps.square() @ self.weights - self.monte_carlo_variance).clamp(min=0)
