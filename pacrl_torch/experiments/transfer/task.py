@@ -1,0 +1,43 @@
+"""The transfer studies as a task of the Hydra command."""
+
+from pathlib import Path
+from typing import Literal
+
+from omegaconf import DictConfig
+
+from ..board import Board
+from ..directory import flatten, write_result
+from .studies import RUNS, run_study
+from .suite import REPORTING_SEED
+
+
+def run(
+    config: DictConfig,
+    directory: Path,
+    *,
+    study: Literal["table1", "table2", "figure1", "suite"],
+    runs: int | None = None,
+    recordings: str | None = None,
+) -> None:
+    """Print a study, and write its table, figure and numbers. Each `seed` has runs of its own."""
+    runs = RUNS[study] if runs is None else runs
+    found = run_study(
+        study,
+        first_seed=REPORTING_SEED + config.seed * runs,
+        runs=runs,
+        recordings=None if recordings is None else Path(recordings),
+    )
+    (directory / f"{study}.md").write_text(found.text + "\n", encoding="utf-8")
+    with Board(directory) as board:
+        board.text(study, found.text)
+        if found.figure is not None:
+            board.figure(study, found.figure)
+        headline = {
+            key.replace(".", "/"): value
+            for key, value in flatten(found.numbers).items()
+            if key.endswith(("error.mean", "ratio"))
+        }
+        board.scalars(headline)
+        board.hparams(config, headline)
+    write_result(directory, found.numbers)
+    print(f"{found.text}\n\nWritten to {directory}\ntensorboard --logdir {directory}")
