@@ -29,3 +29,17 @@ from .features.tiles import TileCoding as TileCoding
 from .posteriors.gaussian import GaussianPosterior as GaussianPosterior
 from .posteriors.interpolated import LambdaPosterior as LambdaPosterior
 from .posteriors.prior import GaussianPrior as GaussianPrior
+from .regression.automatic import Automatic as Automatic
+from .regression.base import Regressor as Regressor
+from .regression.designs import RandomFourier as RandomFourier
+from .regression.designs import ValueRidge as ValueRidge
+from .regression.mlp import MLP as MLP
+from .regression.neighbours import NearestNeighbours as NearestNeighbours
+from .regression.ridge import Ridge as Ridge
+from .regression.trees import Trees as Trees
+from .selection.choice import Choice as Choice
+from .selection.learners import fitted_q_iteration as fitted_q_iteration
+from .selection.learners import lspi as lspi
+from .selection.regressors import LearnerRegressor as LearnerRegressor
+from .selection.select import select as select
+from .selection.splits import hold_out as hold_out

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.checks import as_numbers
 from ..features.rows import DenseRows, Rows, SparseRows
 
 
@@ -62,11 +63,51 @@ class Gaussian(nn.Module):
             return rows.quadratic(scale @ scale.T).clamp_min(0)
         return (rows @ scale).square().sum(1)
 
+    def row_covariance(self, rows: Rows, others: Rows) -> Tensor:
+        """φᵀΣφ', the covariance of two values, for each of n pairs of rows."""
+        scale = self.scale()
+        if isinstance(rows, DenseRows) or isinstance(others, DenseRows):
+            left, right = rows.dense(), others.dense()
+            if scale.ndim == 1:
+                return (left * right) @ scale.square()
+            return (left @ (scale @ scale.T) * right).sum(1)
+        if scale.ndim == 2:
+            pairs = (scale @ scale.T)[rows.indices[:, :, None], others.indices[:, None]]
+            return torch.einsum("ni,nij,nj->n", rows.filled, pairs, others.filled)
+        columns, order = others.indices.sort(1)
+        nearest = torch.searchsorted(columns, rows.indices.contiguous()).clamp_max(
+            others.entries - 1
+        )
+        shared = columns.gather(1, nearest) == rows.indices
+        products = rows.filled * others.filled.gather(1, order.gather(1, nearest)) * shared
+        return SparseRows(rows.indices, products, rows.size) @ scale.square()
+
     def sample(self, count: int, *, seed: int = 0) -> Tensor:
         """Draw (count, d) weights, differentiably, from a generator of their own."""
         mean, generator = self.mean, torch.Generator().manual_seed(seed)
         noise = torch.randn(len(mean), count, generator=generator, dtype=mean.dtype)
         return mean + scaled(self.scale(), noise.to(mean.device)).T
+
+
+class Snapshot(Gaussian):
+    """A Gaussian's present mean and scale, computed once, in float64. Gradients pass through."""
+
+    def __init__(self, source: Gaussian, device: torch.device) -> None:
+        super().__init__()
+        self._mean, self._scale, self._log_volume = (
+            part.to(device, torch.float64)
+            for part in (source.mean, source.scale(), source.log_volume())
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mean
+
+    def scale(self) -> Tensor:
+        return self._scale
+
+    def log_volume(self) -> Tensor:
+        return self._log_volume
 
 
 def scaled(scale: Tensor, columns: Tensor) -> Tensor:
@@ -78,12 +119,7 @@ def scaled(scale: Tensor, columns: Tensor) -> Tensor:
 
 def finite_copy(name: str, values: Any) -> Tensor:
     """A detached float64 copy of an array that holds only finite numbers."""
-    copy = torch.asarray(
-        values.detach() if isinstance(values, Tensor) else values, dtype=torch.float64, copy=True
-    )
-    if not copy.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity; every entry must be finite.")
-    return copy
+    return as_numbers(values, name).to(torch.float64, copy=True)
 
 
 def weight_vector(name: str, values: Any, size: int | None = None) -> Tensor:

@@ -82,7 +82,7 @@ class GaussianPrior(Gaussian):
 
     def divergence(self, other: Gaussian) -> Tensor:
         """KL(other ‖ this prior)."""
-        mean, scale = other.mean, other.scale()
+        mean, scale = other.mean.to(self.mean), other.scale().to(self.mean)
         if len(mean) != self.size:
             raise ValueError(
                 f"The posterior has {len(mean)} weights and the prior {self.size}; build the "
@@ -105,16 +105,20 @@ class Posterior(Gaussian):
 
     def __init__(self, prior: GaussianPrior) -> None:
         super().__init__()
-        if not isinstance(prior, GaussianPrior):
-            raise TypeError(
-                f"prior is a {type(prior).__name__}; wrap weights as GaussianPrior(mean, std=...)."
-            )
-        # A copy, so that to() and load_state_dict() cannot alter the prior that a loss holds.
-        self.prior = copy.deepcopy(prior, {id(prior.features): prior.features})
+        self.prior = copy_prior(prior)
 
     def kl(self) -> Tensor:
         """KL(posterior ‖ prior), in nats."""
         return self.prior.divergence(self)
+
+
+def copy_prior(prior: GaussianPrior) -> GaussianPrior:
+    """A copy to hold as a submodule, so that ``to`` and ``load_state_dict`` spare the original."""
+    if not isinstance(prior, GaussianPrior):
+        raise ValueError(
+            f"prior is a {type(prior).__name__}; wrap weights as GaussianPrior(mean, std=...)."
+        )
+    return copy.deepcopy(prior, {id(prior.features): prior.features})
 
 
 def _cholesky(covariance: Any, size: int) -> Tensor:
