@@ -25,11 +25,12 @@ class Covariates:
     def __len__(self) -> int:
         return len(self.observations)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Covariates":
+    def __getitem__(self, rows: Tensor) -> "Covariates":
+        index = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
         return Covariates(
-            self.observations[rows],
-            None if self.actions is None else self.actions[rows],
-            None if self.values is None else self.values[rows],
+            self.observations.index_select(0, index),
+            None if self.actions is None else self.actions.index_select(0, index),
+            None if self.values is None else self.values.index_select(0, index),
         )
 
     def action_codes(self) -> Tensor:
@@ -57,7 +58,17 @@ Predictor = Callable[[Covariates], Tensor]
 
 
 class Regressor(ABC):
-    """A regression method. It holds settings only, so one instance serves any number of fits."""
+    """A regression method. It holds settings only, so one instance serves any number of fits.
+
+    Attributes:
+        steady: Whether it spends so few degrees of freedom that its fit can be read at the rows
+            it was fitted to. BERMIN cross-fits every other regressor.
+    """
+
+    steady = False
+
+    def __str__(self) -> str:
+        return type(self).__name__
 
     @abstractmethod
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
@@ -75,12 +86,50 @@ class Regressor(ABC):
         return predictions
 
 
+class BoundedRegressor(Regressor):
+    """The REGRESS of Algorithm 1: a regressor that also bounds its own error."""
+
+    @abstractmethod
+    def fit_with_bounds(
+        self, covariates: Covariates, targets: Tensor, deltas: Tensor, *, seed: int = 0
+    ) -> tuple[Predictor, Tensor]:
+        """As `fit`, with (k,) bounds on the mean squared distance from the regression functions.
+
+        Each bound may fail with its probability in the (k,) `deltas`.
+        """
+
+    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
+        deltas = targets.new_full(targets.shape[1:], 0.05)
+        return self.fit_with_bounds(covariates, targets, deltas, seed=seed)[0]
+
+
 def standardiser(columns: Tensor) -> Callable[[Tensor], Tensor]:
     """The map that gives these columns mean 0 and variance 1. Constant ones become 0."""
-    mean = columns.mean(0)
-    spread = (columns - mean).square_().mean(0).sqrt_()
-    scale = torch.where(spread > 1e-12 * mean.abs(), 1 / spread, 0.0)
+    mean = column_means(columns)
+    spread = column_means((columns - mean).square_()).sqrt_()
+    scale = torch.where(spread > 1e-10 * mean.abs(), 1 / spread, 0.0)
     return lambda other: (other - mean).mul_(scale)
+
+
+def column_means(columns: Tensor) -> Tensor:
+    """`columns.mean(0)`, as a product, which is several times quicker on a tall matrix."""
+    return columns.new_ones(len(columns)) @ columns / len(columns)
+
+
+def thinned(rows: Tensor, most: int) -> Tensor:
+    """At most `most` of the rows, evenly spaced."""
+    return rows[:: -(-len(rows) // most)]
+
+
+def principal_axes(observations: Tensor, most: int) -> Callable[[Tensor], Tensor]:
+    """A map to at most `most` coordinates of mean variance 1: standardised, then the widest axes."""
+    standardise = standardiser(observations)
+    if observations.shape[1] <= most:
+        return standardise
+    examples = standardise(thinned(observations, 2048))
+    variances, axes = torch.linalg.eigh(examples.T @ examples / len(examples))
+    axes = axes[:, -most:] / variances[-most:].mean().clamp_min(1e-12).sqrt()
+    return lambda other: standardise(other) @ axes
 
 
 def rows_by_code(codes: Tensor) -> dict[int, Tensor]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, rows_by_code, standardiser
+from .base import Covariates, Predictor, Regressor, column_means, rows_by_code, standardiser
 
 Design = Callable[[Covariates], Tensor]
+
+CHUNK_ROWS = 2048  # rows of a design made at a time, so that it stays in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class RidgeMoments:
     @classmethod
     def of(cls, design: Tensor, targets: Tensor) -> "RidgeMoments":
         """The moments of an (n, d) design and (n, k) targets."""
-        return cls(design.T @ design, design.T @ targets, targets.square().sum(0), len(design))
+        squares = len(targets) * column_means(targets.square())
+        return cls(design.T @ design, design.T @ targets, squares, len(design))
 
     def __add__(self, other: "RidgeMoments") -> "RidgeMoments":
         return RidgeMoments(
@@ -67,6 +70,7 @@ class Ridge(Regressor):
     """
 
     per_action = True
+    steady = True
 
     def __init__(self, *, penalty: float | None = None) -> None:
         if penalty is not None and not penalty > 0:
@@ -81,17 +85,19 @@ class Ridge(Regressor):
         )
 
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
-        design = self.design(covariates, seed)
-        weights = {
-            block: RidgeMoments.of(design(covariates[rows]), targets[rows]).solve(self.penalty)
-            for block, rows in self._blocks(covariates).items()
-        }
+        design, weights = self.design(covariates, seed), {}
+        for block, rows in self._blocks(covariates).items():
+            first, *rest = (
+                RidgeMoments.of(design(covariates[part]), targets.index_select(0, part))
+                for part in rows.split(CHUNK_ROWS)
+            )
+            weights[block] = sum(rest, first).solve(self.penalty)
 
         def predict(new: Covariates) -> Tensor:
             predictions = targets.new_zeros(len(new), targets.shape[1])
             for block, rows in self._blocks(new).items():
-                if block in weights:
-                    predictions[rows] = design(new[rows]) @ weights[block]
+                for part in rows.split(CHUNK_ROWS) if block in weights else ():
+                    predictions.index_copy_(0, part, design(new[part]) @ weights[block])
             return predictions
 
         return predict
@@ -113,5 +119,6 @@ class Ridge(Regressor):
         return predictions
 
     def _blocks(self, covariates: Covariates) -> dict[int, Tensor]:
-        codes = covariates.action_codes()
-        return rows_by_code(codes if self.per_action else torch.zeros_like(codes))
+        if self.per_action:
+            return rows_by_code(covariates.action_codes())
+        return {0: torch.arange(len(covariates), device=covariates.observations.device)}

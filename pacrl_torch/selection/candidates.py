@@ -21,7 +21,7 @@ BATCH_ROWS = 8192
 
 def action_values(candidate: Candidate, data: Transitions) -> tuple[Tensor, Tensor]:
     """Q at the observations and at the next observations, each (n, actions)."""
-    if not callable(candidate) and _is_pair(candidate):
+    if not callable(candidate) and is_pair(candidate):
         current, following = (as_array(part).to(data.rewards.device) for part in candidate)
     else:
         current = call(candidate, data.observations)
@@ -95,7 +95,8 @@ def as_array(values: Any) -> Tensor:
     return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
-def _is_pair(candidate: Any) -> bool:
+def is_pair(candidate: Any) -> bool:
+    """Whether precomputed values are (Q(s), Q(s')) and not a table."""
     return len(candidate) == 2 and (isinstance(candidate, tuple) or np.ndim(candidate[0]) == 2)
 
 

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..regression.base import Regressor
+from ..regression.automatic import Automatic
+from ..regression.base import Regressor, column_means
+from ..regression.cells import Tabular
+from ..regression.designs import RandomFourier
+from ..regression.neighbours import NearestNeighbours
+from ..regression.ridge import Ridge
+from ..regression.trees import Trees
 from .sample import BellmanSample
 
 BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
@@ -16,7 +22,12 @@ BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
 
 def td_error(sample: BellmanSample) -> Tensor:
     """The mean of d²: the Bellman error plus the variance of the backup."""
-    return sample.residuals.square().mean(0)
+    return column_means(sample.residuals.square())
+
+
+def sbv_regressor() -> Regressor:
+    """SBV's default: the best on held-out error of five regressors of states and actions."""
+    return Automatic([Ridge(), RandomFourier(), NearestNeighbours(), Tabular(), Trees(trees=8)])
 
 
 def sbv(sample: BellmanSample, regressor: Regressor, folds: Tensor, *, seed: int = 0) -> Tensor:

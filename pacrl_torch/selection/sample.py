@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ from .candidates import (
     next_choices,
 )
 
-# Standard errors hold fourth powers of a value, and those must fit in a float64.
-LARGEST_VALUE = 1e60
+LARGEST_VALUE = 1e36  # beyond this, a sum of a few values no longer fits in a float32
+WIDEST_STATE = 512
+PROJECTED_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,41 @@ class BellmanSample:
         """(n, k) T̂Q."""
         return self.values + self.residuals
 
+    @cached_property
+    def states(self) -> Tensor:
+        """(n, d) the observations as float64 vectors."""
+        return _vectors(self.data.observations)
+
+    @cached_property
+    def next_states(self) -> Tensor:
+        """(n, d) the next observations as float64 vectors."""
+        return _vectors(self.data.next_observations)
+
     def covariates(self, *, values: bool = True) -> Covariates:
         """States and actions for a regressor, with the candidates' values unless declined."""
-        observations = self.data.observations.reshape(len(self.data), -1).double()
-        return Covariates(observations, logged_actions(self.data), self.values if values else None)
+        return Covariates(self.states, logged_actions(self.data), self.values if values else None)
 
     def columns(self, index: Tensor | list[int]) -> "BellmanSample":
-        """The same sample for some of the candidates."""
-        return replace(self, values=self.values[:, index], residuals=self.residuals[:, index])
+        """The same sample for some of the candidates, stored by rows."""
+        values, residuals = (part.T[index].T.contiguous() for part in (self.values, self.residuals))
+        return replace(self, values=values, residuals=residuals)
+
+    def distinct(self, *, merge: bool = True) -> tuple[list[int], Tensor]:
+        """Columns in an order that depends on their contents alone, without copies if `merge`.
+
+        Returns:
+            Those columns, and for each of the k the place among them of its equal.
+        """
+        pairs = list(zip(self.residuals.T, self.values.T, strict=True))
+        keys = [(float(d.square().sum()), float(d.sum()), float(q.sum())) for d, q in pairs]
+        kept: list[int] = []
+        places = [0] * len(pairs)
+        for k in sorted(range(len(pairs)), key=keys.__getitem__):
+            alike = merge and kept and keys[k] == keys[kept[-1]]
+            if not (alike and all(map(torch.equal, pairs[k], pairs[kept[-1]]))):
+                kept.append(k)
+            places[k] = len(kept) - 1
+        return kept, torch.tensor(places, device=self.values.device)
 
 
 def measure(
@@ -101,8 +130,8 @@ def measure(
     if not usable:
         reasons = "; ".join(f"candidate {k}: {why}" for k, why in list(failures.items())[:3])
         raise ValueError(f"No candidate can be used ({reasons or 'none was given'}).")
-    values = torch.stack([columns[position][1] for position in usable]).T.contiguous()
-    residuals = torch.stack([columns[position][2] for position in usable]).T.contiguous()
+    values = torch.stack([columns[position][1] for position in usable]).T
+    residuals = torch.stack([columns[position][2] for position in usable]).T
     return BellmanSample(data, values, residuals), usable, dict(sorted(failures.items()))
 
 
@@ -122,3 +151,14 @@ def _odd_widths(widths: dict[int, int]) -> dict[int, str]:
         for position, width in widths.items()
         if width != usual
     }
+
+
+def _vectors(observations: Tensor) -> Tensor:
+    """Flatten observations. Very wide ones, such as images, get a fixed random projection."""
+    flat = observations.reshape(len(observations), -1)
+    if flat.shape[1] <= WIDEST_STATE:
+        return flat.double()
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.randn(flat.shape[1], PROJECTED_WIDTH, generator=generator, dtype=torch.float64)
+    axes = axes.to(flat.device)
+    return torch.cat([part.double() @ axes for part in flat.split(256)])

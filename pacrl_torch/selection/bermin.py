@@ -1,0 +1,137 @@
+"""BERMIN's estimate of each candidate's Bellman error ‖Q - TQ‖², in two parts.
+
+A regression Q̃ of the backup T̂Q gives e = ‖Q - Q̃‖². A regression that shrinks would hide error,
+so b̄ ≈ ‖Q̃ - TQ‖² is added: the regression's squared error less the noise in T̂Q (Remark 5).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..regression.automatic import Automatic
+from ..regression.base import BoundedRegressor, Covariates, Regressor, column_means
+from .determinism import predictable_rows, reward_noise
+from .partners import find_partners
+from .sample import BellmanSample
+from .splits import assign_folds
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The parts of k scores.
+
+    Attributes:
+        distances: (k,) e.
+        regression_errors: (k,) b̄.
+        influence: (m, k) terms of the m scored rows. Their mean varies from one data set to the
+            next as the score does.
+        blocks: (m,) the block of each of those rows.
+        regressor: The regressor that was used.
+        deterministic: Whether the dynamics looked deterministic.
+    """
+
+    distances: Tensor
+    regression_errors: Tensor
+    influence: Tensor
+    blocks: Tensor
+    regressor: Regressor
+    deterministic: bool = False
+
+
+def estimate(
+    sample: BellmanSample,
+    blocks: Tensor,
+    regressor: Regressor,
+    *,
+    slack: float = 0.0,
+    folds: int | None = None,
+    backups: bool = False,
+    seed: int = 0,
+) -> Estimate:
+    """Estimate both parts on all the rows.
+
+    Args:
+        sample: The candidates' values and TD residuals.
+        blocks: (n,) the independent block of each row.
+        regressor: The regression method.
+        slack: a, for the influence of e/(1 - a)².
+        folds: Cross-fit over this many folds. By default 5, and none for a steady regressor.
+        backups: Regress T̂Q as the paper does, instead of T̂Q - Q.
+        seed: Fixes the folds and the regressor's draws.
+    """
+    covariates, residuals = sample.covariates(), sample.residuals
+    targets = sample.backups if backups else residuals
+    assigned = assign_folds(blocks, folds or 5, seed=seed)
+    if isinstance(regressor, Automatic):
+        regressor = regressor.choose(covariates, targets, assigned, seed=seed)
+    if regressor.steady and folds is None:
+        fits = regressor.fit(covariates, targets, seed=seed)(covariates)
+    else:
+        fits = regressor.cross_fit(covariates, targets, assigned, seed=seed)
+        fits = fits.clamp(*targets.aminmax(dim=0))  # no wild extrapolation to a held-out row
+    fits = _checked(fits, targets, regressor)
+    if backups:
+        fits = fits - sample.values
+    squares, misses = fits.square(), residuals - fits
+    # E[miss · partner's miss] is the part of the squared miss that is not noise.
+    products = find_partners(covariates, blocks, seed=seed).mean(misses.float()) * misses
+    states, next_states = (
+        Covariates(covariates.observations, covariates.actions),
+        sample.next_states,
+    )
+    exact = predictable_rows(sample.data, states, next_states, seed=seed)
+    distances = column_means(squares)
+    if exact is None:
+        missed = column_means(products).clamp_min(0)
+        influence = products.mul_(2.0 * (missed > 0)).addcmul_(fits, misses, value=2)
+    else:
+        # Here d² - fit² is all error, but for reward noise, which every candidate shares.
+        remainder = residuals.square().sub_(squares)
+        influence = torch.where(exact[:, None], remainder, products)
+        missed = column_means(influence)
+        noise = reward_noise(sample.data, states, next_states) * float(exact.double().mean())
+        missed = (missed - min(noise, max(float(missed.min()), 0))).maximum(-distances)
+    influence.add_(squares, alpha=1 / (1 - slack) ** 2)
+    return Estimate(distances, missed, influence, blocks, regressor, exact is not None)
+
+
+def estimate_as_printed(
+    sample: BellmanSample,
+    blocks: Tensor,
+    regressor: Regressor,
+    deltas: Tensor,
+    *,
+    slack: float,
+    backups: bool = True,
+    seed: int = 0,
+) -> Estimate:
+    """Lines 1 to 4 of Algorithm 1: regress on one half of the episodes, and measure on the other.
+
+    A `BoundedRegressor` gives its own b̄_k, at level `deltas[k]`. For any other, b̄ is Remark 5's
+    difference of two held-out errors, the second from the default regressor on T̂Q - Q.
+    """
+    held = assign_folds(blocks, 2, seed=seed) == 1
+    covariates = sample.covariates()
+    first, second, residuals = covariates[~held], covariates[held], sample.residuals[held]
+    targets = (sample.backups if backups else sample.residuals)[~held]
+    if isinstance(regressor, BoundedRegressor):
+        predict, bounds = regressor.fit_with_bounds(first, targets, deltas, seed=seed)
+    else:
+        predict, bounds = regressor.fit(first, targets, seed=seed), None
+    fits = _checked(predict(second), residuals, regressor)
+    if backups:
+        fits = fits - sample.values[held]
+    influence = fits.square() / (1 - slack) ** 2
+    if bounds is None:
+        reference = Automatic().fit(first, sample.residuals[~held], seed=seed)(second)
+        excess = (residuals - fits).square() - (residuals - reference).square()
+        bounds = column_means(excess).clamp_min(0)
+        influence += excess * (bounds > 0)
+    return Estimate(column_means(fits.square()), bounds, influence, blocks[held], regressor)
+
+
+def _checked(fits: Tensor, like: Tensor, regressor: Regressor) -> Tensor:
+    if fits.shape != like.shape or not fits.sum().isfinite():
+        raise ValueError(f"The regressor {regressor} predicted NaN, infinity or the wrong shape.")
+    return fits

@@ -1,0 +1,110 @@
+"""The result of `select`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .candidates import Candidate
+
+SHOWN_ROWS = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Choice:
+    """A ranking of Q-functions. Every figure in it is an estimate, and none is a certificate.
+
+    Each tensor has one entry for each candidate, in the order given. A candidate that could not
+    be used has an infinite score, and NaN elsewhere.
+
+    Attributes:
+        index: The position of the pick.
+        candidate: The pick itself, truncated if that was asked for.
+        names: The keys of a dict of candidates; otherwise "candidate 0" and so on.
+        scores: Lower is better. By default, the estimated mean squared Bellman error.
+        parts: For BERMIN, "distance" e, "regression_error" b̄ and "penalty", where the score is
+            e/(1 - a)² + b̄ + penalty. For every selector, the mean squared "td_error".
+        standard_errors: Of each score, with episodes as the units. NaN for a rival selector.
+        gap_errors: Of each score's difference from the pick's. Candidates share the data's noise,
+            so these are often far smaller.
+        tied: The candidates that cannot be told from the pick at level `delta`; the pick is first.
+        failures: Why each unusable candidate could not be used.
+        selector: The name of the method.
+        regressor: The name of the regressor that was used, if any.
+        deterministic: Whether BERMIN took the dynamics to be deterministic.
+        oracle_bound: Theorem 2's right-hand side, with estimates for its unknown errors.
+    """
+
+    index: int
+    candidate: Candidate
+    names: list[str]
+    scores: Tensor
+    parts: dict[str, Tensor]
+    standard_errors: Tensor
+    gap_errors: Tensor
+    tied: list[int]
+    failures: dict[int, str] = field(default_factory=dict)
+    selector: str = "bermin"
+    regressor: str | None = None
+    deterministic: bool = False
+    oracle_bound: float | None = None
+
+    @property
+    def name(self) -> str:
+        """The name of the pick."""
+        return self.names[self.index]
+
+    @property
+    def ranking(self) -> list[int]:
+        """Every position, best first."""
+        rest = self.scores.argsort(stable=True).tolist()
+        return [self.index, *(position for position in rest if position != self.index)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, with one record for each candidate in order of rank."""
+        columns = self._columns()
+        return {
+            "index": self.index,
+            "name": self.name,
+            "tied": self.tied,
+            "selector": self.selector,
+            "regressor": self.regressor,
+            "deterministic": self.deterministic,
+            "oracle_bound_estimate": self.oracle_bound,
+            "ranking": [
+                {"index": k, "name": self.names[k], "failure": self.failures.get(k)}
+                | {key: v[k] if math.isfinite(v[k]) else None for key, v in columns.items()}
+                for k in self.ranking
+            ],
+        }
+
+    def __repr__(self) -> str:
+        return f"Choice(index={self.index}, name={self.name!r}, tied={self.tied})"
+
+    def __str__(self) -> str:
+        usable = [k for k in self.ranking if k not in self.failures]
+        columns = {
+            key: column for key, column in self._columns().items()
+            if any(column[k] and math.isfinite(column[k]) for k in usable) or key == "score"
+        }  # fmt: skip
+        width = max(len(self.names[k]) for k in usable[:SHOWN_ROWS])
+        method = self.selector + (f" with {self.regressor}" if self.regressor else "")
+        lines = [
+            f"Picked {self.name}, of {len(self.names)}, by {method}. Scores are estimates.",
+            " " * (width + 4) + "".join(f"  {key:>9}" for key in columns),
+        ]
+        for rank, k in enumerate(usable[:SHOWN_ROWS], start=1):
+            cells = "".join(f"  {v[k]:>{max(len(key), 9)}.3g}" for key, v in columns.items())
+            lines.append(f"{rank:>3} {self.names[k]:<{width}}{cells}")
+        if len(usable) > SHOWN_ROWS:
+            lines.append(f"    and {len(usable) - SHOWN_ROWS} more")
+        if len(self.tied) > 1:
+            others = "; ".join(self.names[k] for k in self.tied[1 : SHOWN_ROWS + 1])
+            lines.append(f"These data cannot tell the pick from: {others}.")
+        lines += [f"Left out {self.names[k]}: {why}." for k, why in self.failures.items()]
+        return "\n".join(lines)
+
+    def _columns(self) -> dict[str, list[float]]:
+        errors = {"standard_error": self.standard_errors, "gap_error": self.gap_errors}
+        return {k: v.tolist() for k, v in ({"score": self.scores} | errors | self.parts).items()}

@@ -1,0 +1,74 @@
+"""Find the transitions whose outcome followed from their state and action.
+
+There the TD residual is the Bellman residual itself, and whatever a regression misses is error,
+not noise.
+"""
+
+import torch
+from torch import Tensor
+
+from ..data.transitions import Transitions
+from ..regression.base import Covariates, column_means, thinned, totals
+from ..regression.cells import cell_keys
+from ..regression.designs import RandomFourier
+
+# Errors of a learnt model of the dynamics, in standard deviations of the step itself.
+TYPICAL_SURPRISE = 0.05
+LARGEST_SURPRISE = 0.5
+TRIAL_ROWS = 3000
+FEWEST_REPEATS = 20
+
+
+def predictable_rows(
+    data: Transitions, states: Covariates, next_states: Tensor, *, seed: int = 0
+) -> Tensor | None:
+    """(n,) whether each row's next state was no surprise; None if the dynamics look random.
+
+    Where states recur, the dynamics are deterministic if every repeat had the same outcome.
+    Elsewhere they are if a smooth model predicts the typical held-out step to within 5%.
+    """
+    rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))[:TRIAL_ROWS]
+    rows = rows.to(next_states.device)
+    keys = cell_keys(states[rows])
+    if len(rows) - len(keys.unique()) >= max(FEWEST_REPEATS, len(rows) // 10):
+        cells = cell_keys(states)
+        outcomes = cell_keys(Covariates(next_states, data.terminations.long()))
+        repeatable = len((cells + 3 * outcomes).unique()) == len(cells.unique())
+        return torch.ones_like(data.terminations) if repeatable else None
+    held, kept = rows[: len(rows) // 5], rows[len(rows) // 5 :]
+    if len(held) < FEWEST_REPEATS:
+        return None
+    steps = next_states - states.observations
+    spread = steps.std(0) + 1e-6 * states.observations.std(0)
+    steps = (steps / spread).nan_to_num_(0.0, 0.0, 0.0)
+    regressor = RandomFourier(size=24, bandwidth=2.0)
+    model = regressor.fit(states[kept], steps[kept], seed=seed)
+    # Walls and other kinks spoil a least-squares fit everywhere, so refit without the worst rows.
+    surprise = (model(states[kept]) - steps[kept]).abs().amax(1)
+    kept = kept[surprise <= surprise.quantile(0.85)]
+    model = regressor.fit(states[kept], steps[kept], seed=seed)
+    if (model(states[held]) - steps[held]).abs().amax(1).median() > TYPICAL_SURPRISE:
+        return None
+    expected = (model(states) - steps).abs().amax(1) <= LARGEST_SURPRISE
+    return expected & ~_chance_endings(next_states, data.terminations)
+
+
+def reward_noise(data: Transitions, states: Covariates, next_states: Tensor) -> float:
+    """The variance of the reward that neither the state, the action nor the outcome explains."""
+    rows = thinned(torch.arange(len(data), device=next_states.device), 4 * TRIAL_ROWS)
+    rewards, ended = data.rewards[rows, None], data.terminations[rows]
+    keys, cells = cell_keys(states[rows]).unique(return_inverse=True)
+    if (repeats := len(rows) - len(keys)) >= max(FEWEST_REPEATS, len(rows) // 10):
+        sums, counts = totals(rewards, cells, len(keys))
+        return float((rewards - (sums / counts[:, None])[cells]).square().sum() / repeats)
+    outcomes = Covariates(next_states[rows], 2 * states.action_codes()[rows] + ended)
+    fit = RandomFourier(size=48).fit(outcomes, rewards)(outcomes)
+    return float(column_means((rewards - fit).square_()))
+
+
+def _chance_endings(next_states: Tensor, terminations: Tensor) -> Tensor:
+    """Terminations within the box of states where episodes went on. No threshold explains them."""
+    going = next_states[~terminations]
+    if len(going) == 0:
+        return torch.zeros_like(terminations)
+    return terminations & ((next_states >= going.amin(0)) & (next_states <= going.amax(0))).all(1)

@@ -1,0 +1,83 @@
+"""Take candidates from a list, a dict or an endless stream."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.checks import check_at_least, check_count
+from .candidates import Candidate, as_array, call, is_pair
+
+MAX_CANDIDATES = 1000
+
+
+class Pool:
+    """Yields candidates until they or the budget run out, and remembers those that it gave.
+
+    The clock covers all that happens between two draws, such as training and calling one.
+    """
+
+    def __init__(
+        self,
+        candidates: Iterable[Candidate] | Mapping[Any, Candidate],
+        *,
+        max_candidates: int | None,
+        time_budget: float | None,
+    ) -> None:
+        named = isinstance(candidates, Mapping | torch.nn.ModuleDict)
+        single = (
+            callable(candidates) and not named and not isinstance(candidates, torch.nn.ModuleList)
+        )
+        if single or isinstance(candidates, str) or not isinstance(candidates, Iterable):
+            raise ValueError("candidates must be a list, a dict or an iterator of Q-functions.")
+        self.budgeted = max_candidates is not None or time_budget is not None
+        self.most = MAX_CANDIDATES
+        if max_candidates is not None:
+            self.most = check_count(max_candidates, "max_candidates")
+        self.seconds = (
+            None if time_budget is None else check_at_least(time_budget, 0, "time_budget")
+        )
+        too_long = isinstance(candidates, Sized) and len(candidates) > MAX_CANDIDATES
+        if self.most > MAX_CANDIDATES or (too_long and not self.budgeted):
+            raise _too_many()
+        self.source: Iterable[tuple[Any, Candidate]]
+        if isinstance(candidates, Mapping | torch.nn.ModuleDict):
+            self.source = candidates.items()
+        else:
+            self.source = ((f"candidate {k}", each) for k, each in enumerate(candidates))
+        self.names: list[str] = []
+        self.drawn: list[Candidate] = []
+
+    def __iter__(self) -> Iterator[Candidate]:
+        start = time.monotonic()
+        for name, candidate in self.source:
+            if len(self.drawn) == MAX_CANDIDATES:
+                raise _too_many()
+            self.names.append(str(name))
+            self.drawn.append(candidate)
+            yield candidate
+            late = self.seconds is not None and time.monotonic() - start >= self.seconds
+            if late or (self.budgeted and len(self.drawn) == self.most):
+                return
+
+
+def truncated(candidate: Candidate, low: float, high: float) -> Candidate:
+    """The candidate with its values held within [low, high] (Remark 3), in the same form."""
+    if callable(candidate):
+
+        def function(observations: Any) -> Tensor:
+            return call(candidate, as_array(observations)).clamp(low, high)
+
+        return function
+    if is_pair(candidate):
+        return tuple(as_array(part).clamp(low, high) for part in candidate)
+    return as_array(candidate).clamp(low, high)
+
+
+def _too_many() -> ValueError:
+    return ValueError(
+        f"select takes at most {MAX_CANDIDATES:,} candidates. Pass fewer, or give a stream "
+        f"max_candidates up to {MAX_CANDIDATES:,} or a time_budget."
+    )

@@ -1,0 +1,65 @@
+"""Regressors that are reinforcement learners run with γ = 0."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..data.transitions import Transitions
+from ..regression.base import Covariates, Predictor, Regressor
+from .candidates import Candidate, call
+
+
+class LearnerRegressor(Regressor):
+    """Remark 6: the candidates' own learner, given T̂Q as the reward and γ = 0.
+
+    Args:
+        learn: Called as `learn(data, gamma=0.0)`; returns a Q-function. It sees observations as
+            flat float64 vectors. For example, `partial(fitted_q_iteration, features=features)`.
+    """
+
+    def __init__(self, learn: Callable[..., Candidate]) -> None:
+        if not callable(learn):
+            raise ValueError("learn must be a function that takes data and gamma=.")
+        self.learn = learn
+
+    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
+        states, actions = covariates.observations, covariates.action_codes()
+        functions = [
+            self.learn(_one_step_episodes(states, target, actions), gamma=0.0)
+            for target in targets.T
+        ]
+
+        def predict(new: Covariates) -> Tensor:
+            tables = [call(q, new.observations).reshape(len(new), -1) for q in functions]
+            return torch.stack([(q * new.indicators(q.shape[1])).sum(1) for q in tables], dim=1)
+
+        return predict
+
+
+class EachItsOwn(Regressor):
+    """The kth regressor for the kth target."""
+
+    def __init__(self, regressors: Sequence[Regressor]) -> None:
+        self.regressors = regressors
+
+    def __str__(self) -> str:
+        return "one regressor for each candidate"
+
+    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
+        predictors = [
+            regressor.fit(covariates, target[:, None], seed=seed)
+            for regressor, target in zip(self.regressors, targets.T, strict=True)
+        ]
+        return lambda new: torch.cat([predict(new) for predict in predictors], dim=1)
+
+
+def _one_step_episodes(states: Tensor, rewards: Tensor, actions: Tensor | None) -> Transitions:
+    return Transitions(
+        observations=states,
+        actions=actions,
+        rewards=rewards,
+        next_observations=states,
+        terminations=torch.ones_like(rewards, dtype=torch.bool),
+        episode_ids=torch.arange(len(rewards)),
+    )
