@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .minimise import minimise
-
 STAKES = 96
+STEPS = 12
 ROUNDING = 1e-9  # every bound is raised by this share, far above float64's error
 
 
@@ -81,28 +80,25 @@ class Bet:
         return self._invert(*self._cost_and_stake(logits)).clamp(min=0) * (1 + ROUNDING)
 
     def descend(self, on_step: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
-        """Descend the bound from a uniform posterior, and return the logits reached."""
-        start = torch.zeros_like(self.priors[0])
-        scale = [start]
+        """Descend the bound from a uniform posterior, and return the logits reached.
 
-        def objective(logits: Tensor) -> Tensor:
-            cost, stake = self._cost_and_stake(logits)
-            # The KL term's Fisher information turns each step into a natural-gradient one.
-            slope = torch.autograd.grad(value := self._invert(cost, stake).log(), cost, None, True)
-            scale[0] = (len(self.priors) * slope[0] * logits.softmax(0)).detach() + 1e-200
-            return value
-
-        return minimise(
-            objective,
-            start,
-            start - 300,
-            start + 300,
-            steps=20,
-            tolerance=1e-5,
-            radius=8.0,
-            curvature=lambda: torch.diag(scale[0]),
-            on_step=None if on_step is None else lambda at, _: on_step(self(at), self.kl(at)),
-        ).point
+        Each step follows the natural gradient: it minimises the linearised bound plus its KL term.
+        """
+        stakes = stake_ladder(self.sums.device)
+        lost, logits = wealth_lost(self.sums, stakes), torch.zeros_like(stakes)
+        path = [logits]
+        for _ in range(STEPS):
+            with torch.enable_grad():
+                point = torch.stack(self._cost_and_stake(logits)).requires_grad_()
+                (slope,) = torch.autograd.grad(self._invert(*point), point)
+            worth = (-slope[1] / slope[0]).nan_to_num(0.0, 0.0, 0.0)  # nats for a unit of stake
+            trial = (self.priors.sum(0) - lost + worth * stakes) / len(self.priors)
+            logits = torch.where(self(trial) < self(logits), trial, logits)
+            path.append(logits)
+        if on_step is not None:
+            for step in path:
+                on_step(self(step), self.kl(step))
+        return logits
 
     def _cost_and_stake(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         posterior, stakes = logits.softmax(0), stake_ladder(logits.device)
@@ -112,8 +108,9 @@ class Bet:
     def _invert(self, cost: Tensor, stake: Tensor) -> Tensor:
         if self.exposures is None or self.shares is None:
             return -(-cost / self.sums[0]).expm1() / stake
-        rates = (cost / (stake * self.exposures)).clamp(max=50)
-        return (self.shares * rates.expm1()).max()
+        rates = cost / (stake * self.exposures)
+        # Past 50 the bound is hopeless; this form keeps it finite, and its gradient useful.
+        return (self.shares * (rates.clamp(max=50).expm1() * (rates / 50).clamp(min=1))).max()
 
 
 def interval_sums(lowest: Tensor, highest: Tensor, blocks: Tensor, count: int) -> Tensor:
