@@ -1,7 +1,7 @@
 """The Hydra application: compose a config, claim a directory and run the chosen task.
 
-Nothing here imports torch, so a mistyped key is answered at once, and a sweep can set each run's
-threads before torch reads them.
+torch is imported only inside a run, so a mistyped key is answered at once, and a sweep can set
+each run's threads before torch reads them.
 """
 
 import os
@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pacrl_torch.experiments.cli import CONFIG_DIRECTORY
-from pacrl_torch.experiments.config import build
+from pacrl_torch.experiments.config import build, check_values
 from pacrl_torch.experiments.directory import run_directory
 
 INPUT_ERRORS = (ValueError, OSError, ImportError, OmegaConfBaseException, InstantiationException)
@@ -27,9 +27,7 @@ def train(config: DictConfig) -> None:
     """Run ``config.task``. Bad input ends in one line; any other fault keeps its stack trace."""
     settings = HydraConfig.get()
     try:
-        missing = sorted(OmegaConf.missing_keys(config))
-        if missing:
-            raise ValueError("this run needs " + " ".join(f"{key}=..." for key in missing))
+        check(config)
         path = Path(settings.runtime.output_dir)
         with run_directory(path, config, list(settings.overrides.task)) as directory:
             build(config, "task", config, directory)
@@ -43,6 +41,30 @@ def train(config: DictConfig) -> None:
         if settings.mode == RunMode.MULTIRUN:  # An exit would cancel the sweep's other runs.
             raise CompactHydraException(message) from None
         raise SystemExit(message) from None
+
+
+def check(config: DictConfig) -> None:
+    """Refuse a missing value, or a bad one among the keys that every task shares."""
+    if missing := sorted(OmegaConf.missing_keys(config)):
+        raise ValueError("this run needs " + " ".join(f"{key}=..." for key in missing))
+    shared = {name: config[name] for name in ("seed", "delta", "device")}
+    check_values(_check_shared, shared, prefix="")
+    _check_shared(**shared)
+
+
+def _check_shared(*, seed: int, delta: float, device: str) -> None:
+    import torch
+
+    from pacrl_torch.data.checks import check_delta
+
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be from 0 to {2**32 - 1}, not {seed}")
+    check_delta(delta)
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # Each backend fails its own way.
+        reason = str(error).splitlines()[0][:100]
+        raise ValueError(f"device={device} cannot be used ({reason}); try device=cpu") from None
 
 
 def one_line(error: BaseException) -> str:

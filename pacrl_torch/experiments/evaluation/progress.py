@@ -1,0 +1,58 @@
+"""Follow a descent: every step goes to TensorBoard, to a progress line and into a history."""
+
+import os
+import sys
+from collections.abc import Mapping
+from threading import Event, Thread
+from typing import Self
+
+from tqdm import tqdm
+
+from pacrl_torch.experiments.board import Board
+
+SHOWN = ("objective/total", "bound/total", "posterior/lambda")
+
+
+class Progress:
+    """The ``on_step`` callback of a run, with a clock that ticks even while no step is taken."""
+
+    def __init__(self, board: Board) -> None:
+        self.board = board
+        self.history: list[dict[str, float]] = []
+        self._interval = 0.5 if sys.stderr.isatty() else 10.0  # a log file needs few updates
+        self._line = tqdm(
+            bar_format="{elapsed} {desc}{postfix}",
+            delay=self._interval / 2,
+            miniters=0,
+            leave=False,
+            disable=os.environ.get("RANK", "0") != "0",
+        )
+        self._done, self._clock = Event(), Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._clock.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._clock.join()
+        self._line.close()
+
+    def __call__(self, values: Mapping[str, float]) -> None:
+        self.history.append(dict(values))
+        self.board.scalars({tag: value for tag, value in values.items() if "/" in tag})
+        shown = {tag: values[tag] for tag in SHOWN if tag in values}
+        self._line.set_postfix({"step": len(self.history), **shown}, refresh=False)
+
+    def announce(self, stage: str) -> None:
+        """Name the work now under way."""
+        self._line.set_description_str(stage, refresh=False)
+
+    def series(self, *tags: str, fold: int = 0) -> list[list[float]]:
+        """For each tag, its values at the steps of one fold that logged all the tags."""
+        steps = [step for step in self.history if step.get("fold", 0) == fold]
+        return [[step[tag] for step in steps if set(tags) <= step.keys()] for tag in tags]
+
+    def _tick(self) -> None:
+        while not self._done.wait(self._interval):
+            self._line.update(0)
