@@ -1,0 +1,1 @@
+"""Time, accuracy and memory of every feature, beside the peers."""

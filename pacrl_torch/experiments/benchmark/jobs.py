@@ -1,0 +1,117 @@
+"""Our side of each row. Every call uses the library's defaults."""
+
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import torch
+
+import pacrl_torch as pacrl
+from pacrl_torch.experiments.benchmark.datasets import COLUMNS, cartpole_episodes
+from pacrl_torch.experiments.benchmark.harness import Figures
+from pacrl_torch.experiments.benchmark.peers import Timed, errors
+from pacrl_torch.selection.rivals import bvft
+from pacrl_torch.selection.sample import measure
+
+CANDIDATES = 30
+
+
+def lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> Figures:
+    """Checking the arrays, tile coding and one solve."""
+    logs = dict(np.load(path))
+    features = _tiles(logs, tilings, tiles)
+    weights = timed(lambda: pacrl.lstd(_transitions(logs), features, gamma=float(logs["gamma"])))
+    return errors(logs, features.values(torch.from_numpy(logs["test_states"]), weights))
+
+
+def evaluate(timed: Timed, *, path: str, tilings: int = 0, tiles: int = 0) -> Figures:
+    """From arrays to a certificate. Without tiles the features are automatic."""
+    logs = dict(np.load(path))
+    features = _tiles(logs, tilings, tiles) if tilings else None
+    return _scored(logs, timed(lambda: pacrl.evaluate(_transitions(logs), features, **_task(logs))))
+
+
+def evaluate_stream(timed: Timed, *, path: str, reference: str) -> Figures:
+    """From a Parquet file to a certificate. ``reference`` is an .npz of the same task."""
+    logs = dict(np.load(reference))
+    features = _tiles(logs, 4, 8)
+    return _scored(logs, timed(lambda: pacrl.evaluate(pacrl.stream(path), features, **_task(logs))))
+
+
+def certify(timed: Timed, *, path: str, reference: str) -> Figures:
+    """A certificate for a given function, here LSTD's on other logs."""
+    logs, other = dict(np.load(path)), dict(np.load(reference))
+    features = _tiles(logs, 4, 8)
+    weights = pacrl.lstd(_transitions(other), features, gamma=float(logs["gamma"]))
+
+    def critic(observations: torch.Tensor) -> torch.Tensor:
+        return features.values(observations, weights)
+
+    return _scored(logs, timed(lambda: pacrl.certify(critic, _transitions(logs), **_task(logs))))
+
+
+def loss_step(timed: Timed, *, path: str, loss: str) -> None:
+    """The value and gradient of a loss that has been built and called once."""
+    logs = dict(np.load(path))
+    features = _tiles(logs, 4, 8)
+    prior = pacrl.GaussianPrior(torch.full((features.size,), 1.0), std=0.1)
+    posterior = pacrl.GaussianPosterior(prior)
+    objective = getattr(pacrl, loss)(_transitions(logs), features, prior, **_task(logs))
+    objective(posterior).backward()
+    timed(lambda: objective(posterior).backward())
+
+
+def select(timed: Timed, *, path: str, rival: bool = False) -> None:
+    """Thirty tile-coded Q-functions, ranked by `select` or by BVFT. Both must evaluate them."""
+    logs = dict(np.load(path))
+    data, features, gamma = _transitions(logs), _tiles(logs, 4, 8), float(logs["gamma"])
+    fitted = pacrl.lstd(data, features, gamma=gamma)[:, None]
+    noise = torch.randn(CANDIDATES, features.size, 3, generator=torch.Generator().manual_seed(0))
+    candidates = [
+        lambda states, weights=fitted + 0.01 * rank * part: features.values(states, weights)
+        for rank, part in enumerate(noise, start=1)
+    ]
+    if rival:
+        timed(lambda: bvft(measure(candidates, data, gamma=gamma)[0]))
+    else:
+        timed(lambda: pacrl.select(candidates, data, gamma=gamma))
+
+
+def load(timed: Timed, *, path: str, rival: bool = False) -> None:
+    """`load`, or DuckDB's reader with no checks and no episodes."""
+    timed(lambda: duckdb.read_csv(path).fetchnumpy() if rival else pacrl.load(path))
+
+
+def collect(timed: Timed, *, transitions: int) -> None:
+    """`collect` from Gymnasium's batched CartPole."""
+    timed(lambda: cartpole_episodes(transitions // 42, seed=0))
+
+
+def save_and_load(timed: Timed, *, path: str) -> None:
+    """Write a result and read it back."""
+    logs, file = dict(np.load(path)), Path(path).with_suffix(".safetensors")
+    result = pacrl.evaluate(_transitions(logs), _tiles(logs, 4, 8), **_task(logs))
+
+    def round_trip() -> pacrl.Result:
+        result.save(file)
+        return pacrl.load_result(file)
+
+    timed(round_trip)
+
+
+def _transitions(logs: Any) -> pacrl.Transitions:
+    return pacrl.Transitions(**{name: logs[name] for name in COLUMNS})
+
+
+def _tiles(logs: Any, tilings: int, tiles: int) -> pacrl.TileCoding:
+    return pacrl.TileCoding(logs["box"][0], logs["box"][1], tilings=tilings, tiles=tiles)
+
+
+def _task(logs: Any) -> dict[str, Any]:
+    return {name: logs[name].tolist() for name in ("gamma", "return_range", "stationary")}
+
+
+def _scored(logs: Any, result: pacrl.Result) -> Figures:
+    scores = errors(logs, result.value(logs["test_states"]))
+    return {**scores, "certificate": result.certificate.value_error}

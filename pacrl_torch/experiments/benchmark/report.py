@@ -1,0 +1,118 @@
+"""Run the chosen rows and write their table: the body of ``scripts/benchmark.py``."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pacrl_torch.experiments.benchmark.harness import Bench, Figures
+from pacrl_torch.experiments.benchmark.rows import ROWS, Row
+from pacrl_torch.experiments.tables import markdown_table
+
+HEADER = ("job", "time", "against", "its time", "ratio", "target", "error", "certificate", "GB")
+BEGIN, END = "<!-- benchmark begins -->", "<!-- benchmark ends -->"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Print the table. A row that fails is reported, and the others still run."""
+    options = _parse(arguments)
+    start, rows, failed = time.perf_counter(), [], []
+    with TemporaryDirectory() as scratch:
+        bench = Bench(
+            Path(scratch), threads=options.threads, peers=options.peers, scale=options.scale
+        )
+        for name in options.rows or ROWS:
+            try:
+                for row in ROWS[name](bench):
+                    rows.append(cells(row))
+                    print(" | ".join(rows[-1]), file=sys.stderr)
+            except ChildProcessError as error:
+                print(error, file=sys.stderr)
+                rows.append([name, "failed", *[""] * (len(HEADER) - 2)])
+                failed.append(name)
+    report = (
+        f"{markdown_table(HEADER, rows, pad=False)}\n\n"
+        f"Threads: {options.threads} of {os.cpu_count()} cores. "
+        f"Python {platform.python_version()}, torch {version('torch')}, "
+        f"NumPy {version('numpy')}. The whole run took {time.perf_counter() - start:.0f} s."
+    )
+    print(report)
+    if options.output:
+        write_between_markers(options.output, report)
+    if failed:
+        raise SystemExit(f"error: these rows failed: {', '.join(failed)}")
+
+
+def cells(row: Row) -> list[str]:
+    """A row as text. Where a cell holds two figures, the second is the rival's."""
+    ratio = ""
+    if row.rival is not None:
+        share = row.ours["seconds"] / row.rival["seconds"]
+        faster = share < 1 and row.within is None
+        ratio = f"{1 / share:.3g} × faster" if faster else f"{share:.3g} × the time"
+    rival_time = "not run" if row.against and row.rival is None else _duration(row.rival)
+    pairs = [_pair(row, name) for name in ("error", "certificate", "gigabytes")]
+    return [row.job, _duration(row.ours), row.against, rival_time, ratio, _targets(row), *pairs]
+
+
+def write_between_markers(path: Path, report: str) -> None:
+    """Replace the marked part of a page, or add one at its end."""
+    page = path.read_text(encoding="utf-8") if path.exists() else ""
+    block = f"{BEGIN}\n\n{report}\n\n{END}"
+    page, found = re.subn(f"{BEGIN}.*{END}", lambda _: block, page, flags=re.DOTALL)
+    path.write_text(page if found else f"{page}{block}\n", encoding="utf-8")
+
+
+def _targets(row: Row) -> str:
+    ours, rival, verdicts = row.ours, row.rival, {}
+    if rival and row.faster:
+        verdicts[f"{row.faster:g} × faster"] = row.faster * ours["seconds"] <= rival["seconds"]
+    if rival and row.within:
+        verdicts[f"≤ {row.within:g} ×"] = ours["seconds"] <= row.within * rival["seconds"]
+    if rival and row.no_worse:
+        verdicts["no more error"] = ours["error"] <= rival["error"]
+    if row.seconds:
+        verdicts[f"≤ {row.seconds:g} s"] = ours["seconds"] <= row.seconds
+    if row.gigabytes:
+        verdicts[f"≤ {row.gigabytes:g} GB"] = ours["gigabytes"] <= row.gigabytes
+    return "; ".join(f"{aim}: {'met' if met else 'MISSED'}" for aim, met in verdicts.items())
+
+
+def _duration(figures: Figures | None) -> str:
+    if figures is None:
+        return ""
+    seconds = figures["seconds"]
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
+
+
+def _pair(row: Row, name: str) -> str:
+    values = (side.get(name) for side in (row.ours, row.rival or {}))
+    return " / ".join(f"{value:.3g}" for value in values if value is not None)
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Time every feature beside its rivals.")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--peers", type=Path, help="a venv that has d3rlpy and MushroomRL")
+    parser.add_argument("--threads", type=int, default=1, help="for every job (default 1)")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the large sizes")
+    parser.add_argument("--output", type=Path, help="a Markdown page to put the table in")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"no row is called {unknown[0]}; choose from {', '.join(ROWS)}")
+    if options.threads < 1 or not options.scale > 0:
+        parser.error("--threads and --scale must be positive")
+    if options.output and not options.output.parent.is_dir():
+        parser.error(f"--output: there is no folder {options.output.parent}")
+    if options.peers:
+        python = options.peers / "bin" / "python" if options.peers.is_dir() else options.peers
+        if not python.is_file():
+            parser.error(f"--peers: there is no interpreter at {python}")
+        options.peers = python.absolute()
+    return options

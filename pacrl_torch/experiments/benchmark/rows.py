@@ -1,0 +1,133 @@
+"""The rows of the benchmark, by the name that selects them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from pacrl_torch.experiments.benchmark.harness import Bench, Figures
+
+
+@dataclass(frozen=True)
+class Row:
+    """A job, what it is compared with, and its targets.
+
+    Attributes:
+        faster: the rival's time over ours must reach this.
+        within: our time over the rival's must not pass this.
+        no_worse: our error must not pass the rival's.
+        seconds, gigabytes: our time and peak memory must stay under these.
+    """
+
+    job: str
+    ours: Figures
+    against: str = ""
+    rival: Figures | None = None
+    faster: float | None = None
+    within: float | None = None
+    no_worse: bool = False
+    seconds: float | None = None
+    gigabytes: float | None = None
+
+
+def lstd(bench: Bench) -> Iterator[Row]:
+    for size, faster in ((1000, None), (bench.scaled(100_000), 30)):
+        options = {"path": bench.data("car", size), "tilings": 4, "tiles": 8}
+        ours, rival = bench.job("jobs", "lstd", **options), bench.peer("mushroom_lstd", **options)
+        yield Row(f"tiles and LSTD, {size:,} rows", ours, "MushroomRL", rival, faster=faster)
+
+
+def evaluate(bench: Bench) -> Iterator[Row]:
+    large = bench.scaled(500_000)
+    for size, tilings, faster in ((1000, 4, None), (large, 4, 2), (large, 8, 2)):
+        options = {"path": bench.data("car", size), "tilings": tilings, "tiles": 8}
+        ours = bench.job("jobs", "evaluate", **options)
+        rival = bench.job("peers", "numpy_lstd", **options)
+        job = f"evaluate, {size:,} rows, {64 * tilings} tiles"
+        yield Row(job, ours, "dense NumPy LSTD", rival, faster=faster)
+
+
+def cartpole(bench: Bench) -> Iterator[Row]:
+    size, steps = bench.scaled(100_000), bench.scaled(10_000)
+    path = bench.data("cartpole", size)
+    ours = bench.job("jobs", "evaluate", path=path)
+    rival = bench.peer("d3rlpy_fqe", path=path, steps=steps)
+    job = f"evaluate, CartPole, {size:,} rows, automatic features"
+    yield Row(job, ours, f"d3rlpy FQE, {steps:,} steps", rival, faster=20, no_worse=True)
+
+
+def step(bench: Bench) -> Iterator[Row]:
+    # The proved loss clips each unit, so it has no moments and its step grows with the data.
+    losses = {"Theorem3Loss": 10_000_000, "PlugInLoss": 10_000_000, "PACBayesLoss": 100_000}
+    for loss, full in losses.items():
+        size = bench.scaled(full)
+        small = bench.job("jobs", "loss_step", path=bench.data("car", 1000), loss=loss)
+        large = bench.job("jobs", "loss_step", path=bench.data("car", size), loss=loss)
+        flat = None if loss == "PACBayesLoss" else 1.25
+        yield Row(f"a step of {loss}, {size:,} rows", large, "itself, 1,000", small, within=flat)
+
+
+def stream(bench: Bench) -> Iterator[Row]:
+    size, reference = bench.scaled(1_000_000), bench.data("car", 1000)
+    small, large = (
+        bench.job("jobs", "evaluate_stream", path=path, reference=reference)
+        for path in (bench.data("car", size, "parquet"), bench.data("car", 10 * size, "parquet"))
+    )
+    job = f"evaluate, {10 * size:,} rows streamed from Parquet"
+    yield Row(job, large, f"itself, {size:,}", small, within=11, gigabytes=1.5)
+
+
+def sparse(bench: Bench) -> Iterator[Row]:
+    size = bench.scaled(1_000_000)
+    ours = bench.job("jobs", "evaluate", path=bench.data("car", size), tilings=8, tiles=50)
+    yield Row(f"evaluate, {size:,} rows, 20,000 tiles", ours, seconds=120, gigabytes=4)
+
+
+def certify(bench: Bench) -> Iterator[Row]:
+    reference = bench.data("car", 10_000)
+    for size in (1000, bench.scaled(1_000_000)):
+        ours = bench.job("jobs", "certify", path=bench.data("car", size), reference=reference)
+        yield Row(f"certify a given critic, {size:,} rows", ours)
+
+
+def select(bench: Bench) -> Iterator[Row]:
+    for size, faster in ((1000, None), (bench.scaled(50_000), 5)):
+        path = bench.data("car", size)
+        ours, rival = (bench.job("jobs", "select", path=path, rival=way) for way in (False, True))
+        job = f"select, 30 candidates, {size:,} rows"
+        yield Row(job, ours, "vectorised BVFT", rival, faster=faster)
+
+
+def files(bench: Bench) -> Iterator[Row]:
+    for size in (1000, bench.scaled(1_000_000)):
+        path = bench.data("car", size, "csv")
+        ours, rival = (bench.job("jobs", "load", path=path, rival=way) for way in (False, True))
+        yield Row(f"load, {size:,} rows of CSV", ours, "bare DuckDB", rival)
+    size = bench.scaled(100_000)
+    yield Row(f"collect, {size:,} rows of CartPole", bench.job("jobs", "collect", transitions=size))
+    ours = bench.job("jobs", "save_and_load", path=bench.data("car", 1000))
+    yield Row("save and reload a result", ours)
+
+
+def startup(bench: Bench) -> Iterator[Row]:
+    torch = bench.python("-c", "import torch", repeats=3)
+    yield Row("pacrl-train", bench.train(repeats=3), "import torch", torch, within=5)
+    ours = bench.train("--help", repeats=3)
+    yield Row("pacrl-train --help", ours, "import torch", torch, within=0.5)
+
+
+def commands(bench: Bench) -> Iterator[Row]:
+    for overrides in ("domain=mountain_car", "bound=pac_bayes", "task=select domain=mountain_car"):
+        yield Row(f"pacrl-train {overrides}", bench.train(*overrides.split()))
+    logs = ("domain=logs", "domain.gamma=0.9", "domain.return_range=[0,10]")
+    for size in (1000, bench.scaled(1_000_000)):
+        ours = bench.train(*logs, f"domain.path='{bench.data('car', size, 'csv')}'")
+        yield Row(f"pacrl-train domain=logs, {size:,} rows of CSV", ours)
+
+
+def sweep(bench: Bench) -> Iterator[Row]:
+    seeds = "seed=0,1,2,3,4,5"
+    ours, rival = bench.train("sweep=joblib", seeds), bench.train("--multirun", seeds)
+    yield Row("pacrl-train sweep=joblib, 6 seeds", ours, "one after another", rival)
+
+
+_ALL = (lstd, evaluate, cartpole, step, stream, sparse, certify, select, files, startup, commands)
+ROWS: dict[str, Callable[[Bench], Iterator[Row]]] = {each.__name__: each for each in (*_ALL, sweep)}

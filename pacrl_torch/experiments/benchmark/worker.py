@@ -1,0 +1,36 @@
+"""Run one job in a process of its own: ``python worker.py FILE JOB OPTIONS_AS_JSON``.
+
+It needs only the standard library, so the peers' interpreter can run it. A job is a function
+``job(timed, **options) -> dict`` that wraps the work to be measured in ``timed(lambda: ...)``.
+"""
+
+import json
+import runpy
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+MOST_REPEATS = 200
+SECONDS_OF_REPEATS = 2.0
+
+
+def main(file: str, job: str, options: str) -> None:
+    """Print the job's figures, with its best time, as the last line."""
+    times: list[float] = []
+
+    def timed(work: Callable[[], Any]) -> Any:
+        while True:
+            start = time.perf_counter()
+            result = work()
+            times.append(time.perf_counter() - start)
+            if len(times) == MOST_REPEATS or sum(times) > SECONDS_OF_REPEATS:
+                return result
+            del result  # or two results would count toward the peak memory
+
+    figures = runpy.run_path(file)[job](timed, **json.loads(options)) or {}
+    print(f"\n{json.dumps({'seconds': min(times, default=0.0), **figures})}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
