@@ -34,6 +34,10 @@ class Staged(Regressor):
         fine = self.second.fit(covariates, targets - coarse(covariates), seed=seed)
         return lambda new: coarse(new) + fine(new)
 
+    def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+        coarse = self.first.fitted(covariates, targets, seed=seed)
+        return coarse.add_(self.second.fitted(covariates, targets - coarse, seed=seed))
+
 
 class Automatic(Regressor):
     """The member of a pool with the least held-out error.

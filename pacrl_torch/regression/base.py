@@ -74,6 +74,10 @@ class Regressor(ABC):
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
         """Fit (n, k) float64 targets; the result maps m rows of covariates to (m, k)."""
 
+    def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+        """The fit at its own rows."""
+        return self.fit(covariates, targets, seed=seed)(covariates)
+
     def cross_fit(
         self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0
     ) -> Tensor:
@@ -122,7 +126,7 @@ def thinned(rows: Tensor, most: int) -> Tensor:
 
 
 def principal_axes(observations: Tensor, most: int) -> Callable[[Tensor], Tensor]:
-    """A map to at most `most` coordinates of mean variance 1: standardised, then the widest axes."""
+    """The map that standardises, and then keeps at most `most` axes, of mean variance 1."""
     standardise = standardiser(observations)
     if observations.shape[1] <= most:
         return standardise
@@ -141,5 +145,6 @@ def rows_by_code(codes: Tensor) -> dict[int, Tensor]:
 
 def totals(targets: Tensor, codes: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """The (size, k) sums of the rows that hold each code, and the (size,) counts of those rows."""
-    sums = targets.new_zeros(size, targets.shape[1]).index_add_(0, codes, targets)
+    sums = targets.new_zeros(size, targets.shape[1])
+    sums.scatter_add_(0, codes[:, None].expand_as(targets), targets)
     return sums, codes.bincount(minlength=size).to(targets.dtype)

@@ -1,7 +1,9 @@
 """Ridge regression: one eigendecomposition serves every target and every penalty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -87,11 +89,8 @@ class Ridge(Regressor):
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
         design, weights = self.design(covariates, seed), {}
         for block, rows in self._blocks(covariates).items():
-            first, *rest = (
-                RidgeMoments.of(design(covariates[part]), targets.index_select(0, part))
-                for part in rows.split(CHUNK_ROWS)
-            )
-            weights[block] = sum(rest, first).solve(self.penalty)
+            parts = ((part, design(covariates[part])) for part in rows.split(CHUNK_ROWS))
+            weights[block] = self._solve(parts, targets)
 
         def predict(new: Covariates) -> Tensor:
             predictions = targets.new_zeros(len(new), targets.shape[1])
@@ -101,6 +100,16 @@ class Ridge(Regressor):
             return predictions
 
         return predict
+
+    def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+        """As the base class, but the design is made once."""
+        design, fits = self.design(covariates, seed), torch.empty_like(targets)
+        for rows in self._blocks(covariates).values():
+            parts = [(part, design(covariates[part])) for part in rows.split(CHUNK_ROWS)]
+            weights = self._solve(parts, targets)
+            for part, matrix in parts:
+                fits.index_copy_(0, part, matrix @ weights)
+        return fits
 
     def cross_fit(
         self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0
@@ -114,9 +123,14 @@ class Ridge(Regressor):
             moments = [RidgeMoments.of(x, targets[r]) for x, r in zip(designs, parts, strict=True)]
             for held, rows in enumerate(parts):
                 if others := moments[:held] + moments[held + 1 :]:
-                    weights = sum(others[1:], others[0]).solve(self.penalty)
+                    weights = reduce(add, others).solve(self.penalty)
                     predictions[rows] = designs[held] @ weights
         return predictions
+
+    def _solve(self, parts: Iterable[tuple[Tensor, Tensor]], targets: Tensor) -> Tensor:
+        """The weights, from chunks of row numbers with their designs."""
+        moments = (RidgeMoments.of(x, targets.index_select(0, rows)) for rows, x in parts)
+        return reduce(add, moments).solve(self.penalty)
 
     def _blocks(self, covariates: Covariates) -> dict[int, Tensor]:
         if self.per_action:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, standardiser, totals
+from .base import Covariates, Predictor, Regressor, principal_axes, totals
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Trees(Regressor):
     """A forest whose splits are the best of a few random ones.
 
     It splits on observations, actions and the candidates' values. The targets share each tree's
-    structure, and count equally toward a split whatever their scale.
+    structure: splits are scored on the 4 widest axes of the standardised targets.
 
     Args:
         trees: The number of trees.
@@ -44,7 +44,7 @@ class Trees(Regressor):
         generator = torch.Generator().manual_seed(seed)
         actions = covariates.action_count()
         table = covariates.table(actions)
-        scaled = standardiser(targets)(targets)
+        scaled = principal_axes(targets, 4)(targets)
         forest = []
         for _ in range(self.trees):
             levels, leaves = self._grow(table, scaled, generator)

@@ -66,7 +66,7 @@ def estimate(
     if isinstance(regressor, Automatic):
         regressor = regressor.choose(covariates, targets, assigned, seed=seed)
     if regressor.steady and folds is None:
-        fits = regressor.fit(covariates, targets, seed=seed)(covariates)
+        fits = regressor.fitted(covariates, targets, seed=seed)
     else:
         fits = regressor.cross_fit(covariates, targets, assigned, seed=seed)
         fits = fits.clamp(*targets.aminmax(dim=0))  # no wild extrapolation to a held-out row

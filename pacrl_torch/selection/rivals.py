@@ -8,12 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..regression.automatic import Automatic
 from ..regression.base import Regressor, column_means
-from ..regression.cells import Tabular
 from ..regression.designs import RandomFourier
 from ..regression.neighbours import NearestNeighbours
-from ..regression.ridge import Ridge
 from ..regression.trees import Trees
 from .sample import BellmanSample
 
@@ -25,19 +22,27 @@ def td_error(sample: BellmanSample) -> Tensor:
     return column_means(sample.residuals.square())
 
 
-def sbv_regressor() -> Regressor:
-    """SBV's default: the best on held-out error of five regressors of states and actions."""
-    return Automatic([Ridge(), RandomFourier(), NearestNeighbours(), Tabular(), Trees(trees=8)])
-
-
-def sbv(sample: BellmanSample, regressor: Regressor, folds: Tensor, *, seed: int = 0) -> Tensor:
+def sbv(
+    sample: BellmanSample,
+    held: Tensor,
+    regressors: Sequence[Regressor] | None = None,
+    *,
+    seed: int = 0,
+) -> Tensor:
     """Supervised Bellman validation (Zitovsky et al., 2023).
 
-    Regress y on (s, a) and take the mean of (q - fit)² on held-out episodes. Every fold is held
-    out in turn, so no data is wasted.
+    Regress y on (s, a), and take the mean of (q - fit)² on the rows that the mask `held` sets
+    aside. Each candidate gets the regressor that predicts its y best there: by default, one of
+    random Fourier features, nearest neighbours and a forest.
     """
-    fits = regressor.cross_fit(sample.covariates(values=False), sample.backups, folds, seed=seed)
-    return (sample.values - fits).square().mean(0)
+    if regressors is None:
+        waves = RandomFourier(size=256, bandwidth=0.25)
+        regressors = [waves, NearestNeighbours(), Trees(trees=8, depth=16, leaf_size=3)]
+    covariates, backups = sample.covariates(values=False), sample.backups
+    training, test = (covariates[~held], backups[~held]), covariates[held]
+    fits = torch.stack([each.fit(*training, seed=seed)(test) for each in regressors])
+    best = (fits - backups[held]).square().mean(1).argmin(0, keepdim=True)
+    return (fits - sample.values[held]).square().mean(1).gather(0, best)[0]
 
 
 def bvft(sample: BellmanSample, widths: Sequence[float] = BVFT_WIDTHS) -> Tensor:
@@ -62,16 +67,18 @@ def _tournament(values: Tensor, backups: Tensor, width: float) -> Tensor:
     bins = [_bins(column, width) for column in values]
     # With per-bin sums, Σ(q - ȳ)² = Σq² + Σ_bins ȳ·Σ(y - 2q): no pass back over the rows.
     contrasts, squares = backups - 2 * values, values.square().sum(1)
-    losses = values.new_zeros(count, count)
+    losses, ones = values.new_zeros(count, count), values.new_ones(rows)
     for i, (first, first_size) in enumerate(bins):
         for j, (second, second_size) in enumerate(bins[: i + 1]):
             joint = second.add(first, alpha=second_size)
-            if first_size * second_size > 4 * rows:
-                joint = joint.unique(return_inverse=True)[1]
-            sizes = joint.bincount().clamp_min_(1)
+            size = first_size * second_size
+            if size > 4 * rows:
+                joint, size = joint.unique(return_inverse=True)[1], rows
+            zeros = values.new_zeros(size)
+            sizes = zeros.scatter_add(0, joint, ones).clamp_min_(1)
             for own, other in {(i, j), (j, i)}:
-                means = joint.bincount(backups[own]).div_(sizes)
-                losses[own, other] = means @ joint.bincount(contrasts[own])
+                means = zeros.scatter_add(0, joint, backups[own]).div_(sizes)
+                losses[own, other] = means @ zeros.scatter_add(0, joint, contrasts[own])
     return ((losses.amax(1) + squares) / rows).clamp_min(0).sqrt()
 
 

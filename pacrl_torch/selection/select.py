@@ -12,7 +12,7 @@ from ..data.checks import check_at_least, check_count, check_delta, check_gamma
 from ..data.ranges import ReturnRange
 from ..data.transitions import Transitions
 from ..regression.automatic import as_regressor
-from ..regression.base import Regressor, totals
+from ..regression.base import totals
 from . import rivals
 from .bermin import Estimate, estimate, estimate_as_printed
 from .candidates import Candidate, Policy
@@ -137,9 +137,12 @@ def select(
             ),
         }
     else:
-        method = rivals.sbv_regressor() if regressor is None else method
-        assigned = assign_folds(blocks, folds or 5, seed=seed)
-        scores = _rival_scores(selector, sample, method, assigned, seed)[copies]
+        if selector == "sbv":
+            held = assign_folds(blocks, folds or 5, seed=seed) == 0
+            scores = rivals.sbv(sample, held, None if regressor is None else [method], seed=seed)
+        else:
+            scores = getattr(rivals, selector)(sample)
+        scores = scores[copies]
         deviations = scores.new_full((1, len(scores)), torch.nan)
 
     def spread(values: Tensor, fill: float = math.nan) -> Tensor:
@@ -186,14 +189,6 @@ def _check_options(
         raise ValueError(f"penalty and slack belong to BERMIN. Leave them out for {selector}.")
     if selector not in ("bermin", "sbv") and regressor is not None:
         raise ValueError(f"{selector} uses no regressor. Leave regressor out.")
-
-
-def _rival_scores(
-    selector: str, sample: BellmanSample, regressor: Regressor, folds: Tensor, seed: int
-) -> Tensor:
-    if selector == "sbv":
-        return rivals.sbv(sample, regressor, folds, seed=seed)
-    return getattr(rivals, selector)(sample)
 
 
 def _block_deviations(found: Estimate) -> Tensor:

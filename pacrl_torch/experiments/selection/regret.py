@@ -1,0 +1,168 @@
+"""BERMIN against its rivals: how much worse is each pick than the best candidate?"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from ...domains.finite import FiniteMDP
+from ...selection.candidates import action_values, call
+from ...selection.select import select
+from ..tables import markdown_table
+from .families import FAMILIES, log
+from .truth import greedy_return, true_bellman_errors
+
+SIZES = (1_000, 7_000, 50_000)
+METHODS: dict[str, dict[str, Any]] = {
+    "BERMIN": {},
+    "TD error": {"selector": "td_error"},
+    "SBV": {"selector": "sbv"},
+    "BVFT": {"selector": "bvft"},
+    "LSTD-Tournament": {"selector": "lstd_tournament"},
+    "as printed": {"penalty": "paper"},
+}
+RIVALS = slice(1, 5)
+
+Record = dict[str, Any]
+
+
+def trial(family: str, seed: int, *, sizes: Sequence[int] = SIZES) -> Record:
+    """One problem's true errors and returns, and every method's scores at each size."""
+    problem = FAMILIES[family](seed)
+    domain, candidates = problem.domain, list(problem.candidates.values())
+    exact = isinstance(domain, FiniteMDP) or domain.true_value_rollouts == 1
+    probe = log(problem.behaviour, 100_000 if exact else 15_000, seed=3 * seed + 2)
+    errors = true_bellman_errors(candidates, domain, probe, policy=problem.policy, seed=seed)
+    record: Record = {"errors": errors.tolist(), "runs": []}
+    if problem.policy is None:
+        record["returns"] = [greedy_return(q, domain, seed=seed) for q in candidates]
+    data = log(problem.behaviour, max(sizes), seed=3 * seed + 1)
+    arrays = [action_values(q, data) for q in candidates]
+    odds = None if problem.policy is None else call(problem.policy, data.next_observations)
+    for size in sizes:
+        pairs = [(current[:size], following[:size]) for current, following in arrays]
+        common = {"gamma": domain.gamma, "policy": None if odds is None else odds[:size]}
+        choices = {
+            name: select(pairs, data[:size], seed=seed, **common, **options)
+            for name, options in METHODS.items()
+        }
+        ours = choices["BERMIN"]
+        record["runs"].append(
+            {
+                "size": size,
+                "picks": {name: choice.index for name, choice in choices.items()},
+                "scores": {name: choice.scores.tolist() for name, choice in choices.items()},
+                "tied": ours.tied,
+                "deterministic": ours.deterministic,
+            }
+        )
+    return record
+
+
+def cached_trial(family: str, seed: int, cache: Path) -> Record:
+    """`trial`, kept in a file so that an interrupted study resumes."""
+    path = cache / f"{family}-{seed}.json"
+    if not path.exists():
+        text = json.dumps(trial(family, seed))
+        cache.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def report(records: dict[str, list[Record]]) -> str:
+    """Markdown tables of regret, rank correlation, return and ties, from each family's trials."""
+    regrets = {family: _regrets(trials) for family, trials in records.items()}
+    every = np.stack(list(regrets.values()))  # family, seed, size, method
+    sizes = [f"{run['size']:,} rows" for run in next(iter(records.values()))[0]["runs"]]
+    by_seed = {family: values.mean(1) for family, values in regrets.items()}
+    by_seed |= dict(zip(sizes, every.mean(0).swapaxes(0, 1), strict=True))
+    by_seed["all"] = every.mean((0, 2))
+    rows = [[name, *map(_mean_and_error, 100 * values.T)] for name, values in by_seed.items()]
+    controls = {family: trials for family, trials in records.items() if "returns" in trials[0]}
+    tables = {
+        "Regret in Bellman error, % of the median candidate's": markdown_table(
+            ["", *METHODS], rows
+        ),
+        "Against each family's best rival, same units": _no_harm(records, by_seed),
+        "Spearman correlation with the true error": _by_family(records, _correlation),
+        "Regret in the greedy policy's return, % of the candidates' range": _return_table(controls),
+        "Ties": _ties(records),
+    }
+    return "\n\n".join(f"### {title}\n\n{table}" for title, table in tables.items())
+
+
+def _scale(trials: list[Record]) -> float:
+    return float(np.mean([np.median(each["errors"]) for each in trials]))
+
+
+def _regrets(trials: list[Record]) -> np.ndarray:
+    """(seeds, sizes, methods) excess errors, over the family's mean median error."""
+    excess = [
+        [[each["errors"][run["picks"][m]] - min(each["errors"]) for m in METHODS] for run in runs]
+        for each, runs in ((each, each["runs"]) for each in trials)
+    ]
+    return np.array(excess) / _scale(trials)
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else np.nan
+
+
+def _mean_and_error(values: np.ndarray) -> str:
+    digits = 2 if values.mean() < 10 else 0
+    return f"{values.mean():.{digits}f} ± {_standard_error(values):.{digits}f}"
+
+
+def _no_harm(records: dict[str, list[Record]], by_seed: dict[str, np.ndarray]) -> str:
+    rows = []
+    for family, trials in records.items():
+        regrets = 100 * by_seed[family]
+        rival = RIVALS.start + int(regrets.mean(0)[RIVALS].argmin())
+        excess = regrets[:, 0] - regrets[:, rival]
+        tenth = 10 * np.mean([min(each["errors"]) for each in trials]) / _scale(trials)
+        allowed = max(tenth, 2 * _standard_error(excess))
+        rows.append([family, list(METHODS)[rival], _mean_and_error(excess), f"{allowed:.2f}"])
+    return markdown_table(["", "best rival", "BERMIN's excess", "margin"], rows)
+
+
+def _correlation(each: Record, run: Record, method: str) -> float:
+    return float(spearmanr(run["scores"][method], each["errors"]).statistic)
+
+
+def _means(trials: list[Record], measure: Any) -> list[float]:
+    runs = [(each, run) for each in trials for run in each["runs"]]
+    return [float(np.mean([measure(*pair, method) for pair in runs])) for method in METHODS]
+
+
+def _by_family(records: dict[str, list[Record]], measure: Any) -> str:
+    rows = [[f, *(f"{v:.2f}" for v in _means(trials, measure))] for f, trials in records.items()]
+    return markdown_table(["", *METHODS], rows)
+
+
+def _return_table(records: dict[str, list[Record]]) -> str:
+    def lost(each: Record, pick: int) -> float:
+        return 100 * (max(each["returns"]) - each["returns"][pick]) / (np.ptp(each["returns"]) or 1)
+
+    rows = []
+    for family, trials in records.items():
+        means = _means(trials, lambda each, run, method: lost(each, run["picks"][method]))
+        ideal = np.mean([lost(each, int(np.argmin(each["errors"]))) for each in trials])
+        rows.append([family, *(f"{value:.1f}" for value in (*means, ideal))])
+    return markdown_table(["", *METHODS, "least true error"], rows)
+
+
+def _ties(records: dict[str, list[Record]]) -> str:
+    rows = []
+    for family, trials in records.items():
+        runs = [(np.array(each["errors"]), run) for each in trials for run in each["runs"]]
+        found = np.mean([errors[run["tied"]].min() == errors.min() for errors, run in runs])
+        tied = np.mean([len(run["tied"]) for _, run in runs])
+        picks = [(errors, run["picks"]["BERMIN"], run["scores"]["BERMIN"]) for errors, run in runs]
+        ratio = np.median([scores[pick] / errors[pick] for errors, pick, scores in picks])
+        exact = np.mean([run["deterministic"] for _, run in runs])
+        rows.append([family, f"{found:.0%}", f"{tied:.1f}", f"{ratio:.2f}", f"{exact:.0%}"])
+    header = ["", "best is among the tied", "tied", "pick's score / truth", "seen as deterministic"]
+    return markdown_table(header, rows)
