@@ -70,10 +70,8 @@ def windows(
 
 def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tensor:
     """Refuse data that contradicts the declared ranges, and return `returns_to_go`."""
-    rewards = episodes.data.rewards
-    limits.check(torch.empty_like(rewards).scatter_(0, episodes.order, rewards))
+    limits.check(episodes.data.rewards, episodes.order)
     to_go = returns_to_go(episodes, gamma)
-    # Walk back from each episode's end: the return must be able to lie in the range.
     remaining = episodes.lengths[episodes.owner] - episodes.steps
     tail = torch.where(episodes.terminated[episodes.owner], 0, gamma ** remaining.double())
     lowest, highest = to_go + tail * limits.low, to_go + tail * limits.high

@@ -54,16 +54,17 @@ class ReturnRange:
         """Move values into the range, which never increases their error."""
         return values.clamp(self.low, self.high)
 
-    def check(self, rewards: Tensor) -> None:
-        """Refuse rewards outside ``reward_range``. ``bellman.windows`` checks whole returns."""
+    def check(self, rewards: Tensor, rows: Tensor | None = None) -> None:
+        """Refuse rewards outside ``reward_range``. ``rows`` numbers them, if not from 0 on."""
         if self.rewards is None:
             return
         low, high = self.rewards
         slack = SLACK * max(abs(low), abs(high))
         if (outside := (rewards < low - slack) | (rewards > high + slack)).any():
-            row = int(outside.nonzero()[0])
+            at = int(outside.nonzero()[0])
+            row = at if rows is None else int(rows[at])
             raise ValueError(
-                f"The reward {float(rewards[row]):g} in row {row} is outside reward_range="
+                f"The reward {float(rewards[at]):g} in row {row} is outside reward_range="
                 f"({low:g}, {high:g}). Declare a range that holds every possible reward."
             )
 
