@@ -132,9 +132,13 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
             and len(constants) == 2
         ):
             limits = self.required_limits()
-            first = check_at_least(constants[0], 1e-300, "c1")
+            first = check_at_least(float(constants[0]), 1e-300, "c1")
             largest = max(abs(limits.low), abs(limits.high))
-            return 1.0, rows / (largest**2 * first), math.log(check_at_least(constants[1], 1, "c2"))
+            return (
+                1.0,
+                rows / (largest**2 * first),
+                math.log(check_at_least(float(constants[1]), 1, "c2")),
+            )
         if constants not in ("proved", "estimated"):
             raise ValueError(f'constants is {constants!r}. Pass "proved", "estimated" or (c1, c2).')
         if forgetting_time is not None:

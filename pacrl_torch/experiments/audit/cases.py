@@ -1,0 +1,166 @@
+"""The audited cases.
+
+Fitted functions are usually far better than their certificates say, which would hide a fault. So
+most kinds are also given a fixed function that is wrong where the data shows it least, and whose
+error is close to the least bound that the theory allows.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...bounds.mixing import forgetting_time
+from ...domains.worlds import ring
+from . import worlds
+from .trial import Case, concentrability
+
+EVERY_CLAIM = {"claims": ("value_error", "policy_value", "visited_error", "bellman_residual")}
+STATIONARY: dict[str, Any] = {"stationary": True}
+ERROR_ONLY = {"claims": ("value_error",)}
+
+
+def all_cases() -> dict[str, Case]:
+    """Every case, by a short name."""
+    return {**_first_states(), **_episodes(), **_dependent(), **_target_policy(), **_pac_bayes()}
+
+
+def _first_states() -> dict[str, Case]:
+    anywhere, stationary = partial(Case, "any first states"), partial(Case, "stationary")
+    late, slow, halves = worlds.late_rewards(), worlds.slow_mixing(0.99), worlds.catastrophe(0.5)
+    return {
+        # About one sample in 30 never shows the rare state, and its bound is then too low.
+        "rare_given": anywhere(
+            "rare catastrophe", "certify", worlds.catastrophe(0.012), 300, 30, [5, 5], ERROR_ONLY
+        ),
+        "rare_fitted": stationary(
+            "rare catastrophe", "evaluate", worlds.catastrophe(0.01), 300, 8, [5, 5], STATIONARY
+        ),
+        "late_given": anywhere("late rewards", "certify", late, 1000, 3, [0] * 4, {"horizon": 3}),
+        "late_fitted": anywhere("late rewards", "evaluate", worlds.late_rewards(0.1), 300, 3),
+        "slow_given": stationary("slow mixing", "certify", slow, 2000, 1, [2, 3], STATIONARY),
+        "ragged_given": stationary(
+            "length tied to state",
+            "certify",
+            halves,
+            600,
+            12,
+            [3, 0],
+            {**STATIONARY, "horizon": 12},
+            log=lambda case, seed: worlds.cut_short(case.sample(seed)),
+        ),
+        "short_given": stationary(
+            "frequent termination", "certify", worlds.short_lives(), 500, 1, [5], STATIONARY
+        ),
+    }
+
+
+def _episodes() -> dict[str, Case]:
+    undiscounted, paired = partial(Case, "γ = 1"), partial(Case, "double sampling", rollouts=2)
+    fatal, few = worlds.fatal_reward(1, [1, 0, 0, 0]), worlds.few_long_episodes()
+    noisy = ring(4, gamma=worlds.GAMMA, reward_noise=0.4)
+    return {
+        "fatal_fitted": undiscounted(
+            "termination tied to reward", "evaluate", fatal, 400, None, None, EVERY_CLAIM
+        ),
+        "long_given": undiscounted(
+            "few long episodes", "certify", few, 3000, None, [1, 0.5, 0], EVERY_CLAIM
+        ),
+        "visited_given": Case(
+            "visited states",
+            "rare catastrophe",
+            "certify",
+            worlds.catastrophe(0.02),
+            500,
+            32,
+            [5, 5],
+            {"claims": ("visited_error",)},
+        ),
+        "residual_given": Case(
+            "Bellman residual",
+            "noisy ring",
+            "certify",
+            noisy,
+            500,
+            4,
+            [1, 4, 1, 4],
+            {"claims": ("bellman_residual",)},
+        ),
+        "value_given": Case(
+            "policy value",
+            "rare catastrophe",
+            "certify",
+            worlds.catastrophe(0.02),
+            300,
+            40,
+            [5, 5],
+            {"claims": ("policy_value",)},
+        ),
+        "paired_fitted": paired("noisy ring", "evaluate", noisy, 300, 6, None, STATIONARY),
+        "paired_given": paired(
+            "termination tied to reward", "certify", fatal, 1000, None, [0.9] * 4, ERROR_ONLY
+        ),
+        "paired_late": paired(
+            "late rewards", "certify", worlds.late_rewards(0.05), 1000, 3, [1.4] * 4, ERROR_ONLY
+        ),
+        "paired_rare": paired(
+            "rare catastrophe", "certify", worlds.catastrophe(0.03), 24, 20, [5, 5], rollouts=20
+        ),
+    }
+
+
+def _dependent() -> dict[str, Case]:
+    slow = worlds.slow_mixing()
+    long = Case(
+        "one long trajectory",
+        "slow mixing",
+        "evaluate",
+        slow,
+        1,
+        20_000,
+        options={"forgetting_time": forgetting_time(slow.chain)},
+        log=lambda case, seed: worlds.long_run(case.world, case.length or 1, seed),
+    )
+    return {
+        "run_fitted": long,
+        "run_given": replace(long, method="certify", belief=slow.values + np.array([0, -2.5])),
+        "buffer_given": Case(
+            "unknown units",
+            "shuffled buffer",
+            "certify",
+            worlds.hidden_trap(),
+            3,
+            400,
+            [5, 5, 5],
+            STATIONARY,
+            log=lambda case, seed: worlds.shuffled(case.sample(seed), seed),
+        ),
+    }
+
+
+def _target_policy() -> dict[str, Case]:
+    world, target = worlds.risky_actions(), (1, 1)
+    options = {"concentrability": concentrability(world, target, 2)}
+    fitted = Case(
+        "target policy", "rare action", "evaluate", world, 2000, 2, None, options, target=target
+    )
+    return {
+        "target_fitted": fitted,
+        "target_given": replace(fitted, method="certify", belief=world.q_values, units=4000),
+    }
+
+
+def _pac_bayes() -> dict[str, Case]:
+    slow, case = worlds.slow_mixing(), partial(Case, "all posteriors")
+    return {
+        "slow_posterior": case(
+            "slow mixing", "PACBayesLoss", slow, 1000, 2, slow.values + 2, STATIONARY
+        ),
+        "late_posterior": case(
+            "late rewards", "PACBayesLoss", worlds.late_rewards(), 300, 3, [0] * 4
+        ),
+        "rare_posterior": case(
+            "rare catastrophe", "PACBayesLoss", worlds.catastrophe(0.03), 300, 25, [5, 5]
+        ),
+    }

@@ -1,0 +1,146 @@
+"""How tight `evaluate`'s default certificates are, against true errors and classical bounds."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ...bellman.lstd import lstd
+from ...bellman.windows import windows
+from ...bounds.result import Result
+from ...bounds.theorem3 import Theorem3Loss
+from ...data.episodes import find_episodes
+from ...data.transitions import Transitions
+from ...domains import worlds
+from ...domains.base import Domain
+from ...domains.epilepsy_recorded import RecordedEpilepsy
+from ...domains.mountain_car import MountainCar
+from ...domains.priors import source_prior
+from ...evaluation.descent import descend
+from ...evaluation.evaluate import evaluate
+from ...posteriors.interpolated import LambdaPosterior
+from ..tables import markdown_table
+
+DELTA = 0.05
+Figures = dict[str, float]
+
+
+class Subject:
+    """A domain with its features, true values and, if it has a source task, its prior."""
+
+    def __init__(self, domain: Domain, *, truths: int = 20_000) -> None:
+        self.domain, self.features, self.truth = domain, domain.features(), domain.truth(truths)
+        self.prior = None if domain.source() is domain else source_prior(domain, self.features)
+        self.options: dict[str, Any] = {
+            "gamma": domain.gamma,
+            "reward_range": domain.reward_range,
+            "return_range": domain.return_range,
+            "stationary": domain.stationary,
+            "delta": DELTA,
+        }
+
+    def evaluate(self, data: Transitions, **changes: Any) -> Result:
+        """`evaluate` with the domain's declarations, and defaults for all else."""
+        return evaluate(data, self.features, prior=self.prior, **{**self.options, **changes})
+
+    def errors(self, data: Transitions) -> Figures:
+        """The certificate, the true error, and that of one uncertified fit to all the data."""
+        result, states = self.evaluate(data), self.truth.states
+        assert result.certificate.value_error is not None
+        whole = self.evaluate(data, reward_range=None, return_range=None)
+        return {
+            "certificate": result.certificate.value_error,
+            "true error": self.truth.error(result.value(states)),
+            "error of one fit": self.truth.error(self.domain.value_range.clip(whole.value(states))),
+        }
+
+
+def against_theorem3(subject: Subject, units: int, seed: int) -> Figures:
+    """Five steps from stationary states, beside the paper's bound at its best λ."""
+    data, prior = subject.domain.sample(units, 5, seed=seed), subject.prior
+    assert prior is not None
+    estimate = lstd(data, subject.features, gamma=subject.domain.gamma)
+    loss = Theorem3Loss(data, subject.features, prior, **subject.options)
+    printed = descend(loss, LambdaPosterior(prior, empirical_mean=estimate)).value
+    found = subject.errors(data)
+    return {
+        **found,
+        "Theorem 3": printed,
+        "Theorem 3 / certificate": printed / found["certificate"],
+    }
+
+
+def against_limit(subject: Subject, units: int, seed: int) -> Figures:
+    """Complete episodes, beside the true error plus B·ln(1/δ)/m."""
+    found = subject.errors(subject.domain.sample(units, None, seed=seed))
+    limit = found["true error"] + subject.domain.value_range.width**2 * -math.log(DELTA) / units
+    return {**found, "limit": limit, "certificate / limit": found["certificate"] / limit}
+
+
+def against_truth(subject: Subject, units: int, seed: int) -> Figures:
+    """Twenty steps, beside the true error."""
+    found = subject.errors(subject.domain.sample(units, 20, seed=seed))
+    return {**found, "certificate / true error": found["certificate"] / found["true error"]}
+
+
+def against_one_rollout(subject: Subject, units: int, seed: int) -> Figures:
+    """Two rollouts of 30 steps from each first state, beside one."""
+    single = subject.evaluate(subject.domain.sample(units, 30, seed=seed)).certificate.value_error
+    assert single is not None
+    found = subject.errors(subject.domain.sample(units, 30, seed=seed, rollouts=2))
+    return {**found, "one rollout": single, "two / one": found["certificate"] / single}
+
+
+def against_bernstein(subject: Subject, units: int, seed: int) -> Figures:
+    """Widths of intervals for the policy's value, from complete episodes.
+
+    The classical intervals have all of δ, as ours has when it is the only claim.
+    """
+    data, width = subject.domain.sample(units, None, seed=seed), subject.domain.value_range.width
+    returns = windows(find_episodes(data), gamma=subject.domain.gamma, horizon=None).returns
+    widths = {}
+    for name, claims in (("default", None), ("only claim", ["policy_value"])):
+        interval = subject.evaluate(data, claims=claims).certificate.policy_value
+        assert interval is not None
+        widths[name] = interval[1] - interval[0]
+    nats = math.log(4 / DELTA)  # Maurer and Pontil's bound, on two sides
+    spread = math.sqrt(2 * returns.var().item() * nats / units)
+    return {
+        "deviation / range": returns.std().item() / width,
+        **widths,
+        "empirical Bernstein": 2 * (spread + 7 * width * nats / (3 * (units - 1))),
+        "Hoeffding": 2 * width * math.sqrt(math.log(2 / DELTA) / (2 * units)),
+    }
+
+
+def tightness_tables(*, units: int, runs: int, recordings: Path | None) -> Iterator[str]:
+    """One titled table for each comparison; every figure is a mean over ``runs`` samples."""
+
+    def table(study: Callable[[Subject, int, int], Figures], subjects: dict[str, Subject]) -> str:
+        rows = []
+        for name, subject in subjects.items():
+            found = [study(subject, units, seed) for seed in range(runs)]
+            rows.append([name, *(fmean(run[key] for run in found) for key in found[0])])
+        title = (study.__doc__ or "").splitlines()[0]
+        return f"{title}\n\n{markdown_table(['task', *found[0]], rows)}"
+
+    cars = {
+        "Mountain Car, doubled force": Subject(MountainCar(task="doubled_force")),
+        "Mountain Car, altitude": Subject(MountainCar(task="altitude")),
+    }
+    yield table(against_theorem3, cars)
+    yield table(against_limit, cars)
+    noisy = {"ring": worlds.ring(), "chain": worlds.chain(), "random MDP": worlds.random_mdp()}
+    yield table(against_one_rollout, {name: Subject(world) for name, world in noisy.items()})
+    episodic = {
+        "episodic chain": Subject(worlds.chain(10, episodic=True)),
+        "grid with goals": Subject(worlds.grid(6, goals=3, coordinates=False)),
+    }
+    yield table(against_bernstein, cars | episodic)
+    if recordings is not None:
+        slices = {
+            name: Subject(RecordedEpilepsy(recordings, rate=rate), truths=4000)
+            for name, rate in (("recorded epilepsy, 2 Hz", 2), ("recorded epilepsy, none", 0))
+        }
+        yield table(against_truth, slices)

@@ -1,0 +1,131 @@
+"""One trial: log a finite process, certify, and compute exactly what each claim is about."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...bounds.pac_bayes import PACBayesLoss
+from ...bounds.result import Result
+from ...data.transitions import Transitions
+from ...domains.finite import FiniteMDP
+from ...evaluation.certify import certify
+from ...evaluation.descent import descend
+from ...evaluation.evaluate import evaluate
+from ...posteriors.gaussian import GaussianPosterior
+from ...posteriors.prior import GaussianPrior
+
+
+@dataclass(frozen=True)
+class Case:
+    """A kind of certificate on a world.
+
+    Attributes:
+        units, length, rollouts: the arguments of ``world.sample``.
+        belief: a value for each state. `certify` takes it as the function, the others as the
+            prior's mean. With ``target``, a value for each state and action.
+        options: further arguments of the method.
+        log: makes a seed's data from the case, in place of ``world.sample``.
+        target: each state's action under a target policy.
+    """
+
+    kind: str
+    setting: str
+    method: Literal["evaluate", "certify", "PACBayesLoss"]
+    world: FiniteMDP
+    units: int
+    length: int | None
+    belief: Any = None
+    options: dict[str, Any] = field(default_factory=dict)
+    rollouts: int = 1
+    log: Callable[["Case", int], Transitions] | None = None
+    target: tuple[int, ...] | None = None
+
+    def sample(self, seed: int) -> Transitions:
+        """Independent trajectories of the world, before ``log`` does anything to them."""
+        return self.world.sample(self.units, self.length, seed=seed, rollouts=self.rollouts)
+
+
+class Verdict(NamedTuple):
+    """One claim against the truth. For an interval, both are distances from its middle."""
+
+    truth: float
+    bound: float
+
+    @property
+    def missed(self) -> bool:
+        """Whether the claim is false, beyond rounding."""
+        return not self.truth <= self.bound * (1 + 1e-9)
+
+
+def run_trial(case: Case, seed: int, *, delta: float = 0.05) -> dict[str, Verdict]:
+    """A verdict on each claim that the certificate states; none if it was refused."""
+    result, world = _certified(case, seed, delta), case.world
+    judged = world if case.target is None else world.replace(policy=case.target, first=world.first)
+    values = result.value(world.states).numpy()
+    visits = _visits(case)
+    if case.target is None:
+        residual = visits @ ((world.policy * world.backup(values)).sum(1) - values) ** 2
+    else:
+        gaps = world.backup(values) - result.action_value(world.states).numpy()
+        residual = visits @ (world.policy * gaps**2).sum(1)
+    errors, certificate = (values - judged.values) ** 2, result.certificate
+    truths = {
+        "value_error": world.first @ errors,
+        "visited_error": visits @ errors,
+        "bellman_residual": residual,
+    }
+    verdicts = {
+        claim: Verdict(float(truth), bound)
+        for claim, truth in truths.items()
+        if (bound := getattr(certificate, claim)) is not None
+    }
+    if certificate.policy_value is not None:
+        low, high = certificate.policy_value
+        distance = abs(float(world.first @ judged.values) - (low + high) / 2)
+        verdicts["policy_value"] = Verdict(distance, (high - low) / 2)
+    return verdicts
+
+
+def concentrability(world: FiniteMDP, target: tuple[int, ...], length: int) -> float:
+    """The largest ratio of the target's discounted occupancy to the logged one."""
+    followed = world.replace(policy=target, first=world.first)
+    flow = np.eye(world.size) - world.gamma * followed.chain.T
+    occupancy = (1 - world.gamma) * np.linalg.solve(flow, world.first)
+    logged = world.visitation(world.first, steps=length)
+    return float((occupancy[:, None] * followed.policy / (logged[:, None] * world.policy)).max())
+
+
+def _visits(case: Case) -> np.ndarray:
+    if "forgetting_time" in case.options:
+        return case.world.first
+    return case.world.visitation(case.world.first, steps=case.length)
+
+
+def _certified(case: Case, seed: int, delta: float) -> Result:
+    world = case.world
+    data = case.sample(seed) if case.log is None else case.log(case, seed)
+    options = {"gamma": world.gamma, "delta": delta, **case.options}
+    options |= {"reward_range": world.reward_range, "return_range": world.return_range}
+    if case.target is not None:
+        options["policy"] = _table(np.eye(world.action_count)[list(case.target)])
+    if case.method == "certify":
+        return certify(_table(case.belief), data, seed=seed, **options)
+    prior = None if case.belief is None else GaussianPrior(case.belief, std=0.1)
+    if case.method == "evaluate":
+        return evaluate(data, world.features(), prior=prior, seed=seed, **options)
+    assert prior is not None
+    loss, posterior = (
+        PACBayesLoss(data, world.features(), prior, **options),
+        GaussianPosterior(prior),
+    )
+    descend(loss, posterior, steps=8)
+    return loss.certify(posterior)
+
+
+def _table(entries: Any) -> Callable[[Tensor], Tensor]:
+    table = torch.tensor(np.asarray(entries, dtype=np.float64))
+    return lambda states: table[states[:, 0]]

@@ -1,0 +1,226 @@
+"""A quick seeded audit, and proof that it can fail: known faults are put in, and must be caught."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import pacrl_torch as pacrl
+from pacrl_torch.bellman.windows import windows
+from pacrl_torch.bounds import expected_losses, unit_losses
+from pacrl_torch.bounds.betting import power_sums
+from pacrl_torch.data.episodes import find_episodes
+from pacrl_torch.domains.worlds import ring
+from pacrl_torch.evaluation import folds, held_out, tally
+from pacrl_torch.evaluation.claims import Claims
+from pacrl_torch.experiments.audit import command, worlds
+from pacrl_torch.experiments.audit.cases import all_cases
+from pacrl_torch.experiments.audit.coverage import Coverage, measure_coverage
+
+CASES = all_cases()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_certificates_cover_the_truth(name):
+    case = CASES[name]
+    found = measure_coverage(case, range(6 if case.method == "certify" else 3))
+    assert not found.broken
+    assert found.issued == (0 if case.kind == "unknown units" else found.trials)
+
+
+def rewrite_episodes(patch, change):
+    patch.setattr(folds, "find_episodes", lambda data: change(find_episodes(data)))
+
+
+def rewrite_windows(patch, change):
+    for module in (tally, expected_losses):
+        patch.setattr(module, "windows", lambda part, **how: change(windows(part, **how), how))
+
+
+def count_chunks_as_units(patch):
+    rewrite_episodes(patch, lambda episodes: replace(episodes, unknown=None))
+
+
+def split_inside_a_group(patch):
+    rewrite_episodes(
+        patch, lambda episodes: replace(episodes, units=torch.arange(len(episodes.units)))
+    )
+
+
+def drop_short_episodes(patch):
+    rewrite_episodes(patch, lambda episodes: episodes.select(episodes.lengths > 1))
+
+
+def assume_stationarity(patch):
+    honest = Claims.check
+    patch.setattr(Claims, "check", lambda **options: honest(**{**options, "stationary": True}))
+
+
+def use_each_episodes_own_horizon(patch):
+    def loss(values, ends, cut, limits, decay):
+        gaps = cut.returns + cut.discounts * ends - values
+        return (gaps / (1 - cut.discounts.mean())).square()
+
+    patch.setattr(unit_losses, "stationary_loss", loss)
+
+
+def multiply_worst_case_residuals(patch):
+    def loss(values, lowest, highest, leads):
+        farther = torch.where(values - lowest > highest - values, lowest, highest)
+        return (values - farther).view(-1, 2).prod(1).repeat_interleave(2)
+
+    paired = unit_losses.paired_loss
+    patch.setattr(
+        unit_losses, "paired_loss", lambda *parts: (loss if len(parts[0]) > 1 else paired)(*parts)
+    )
+
+
+def weigh_steps_by_episode_length(patch):
+    honest = tally.Wager.sums
+
+    def sums(self, episodes, blocks):
+        found = honest(self, episodes, blocks)
+        cut = windows(episodes, gamma=1, horizon=None, every_step=True)
+        losses = (self.function(episodes.data.observations) - cut.returns).square()
+        means = losses.new_zeros(len(episodes)).index_add(0, episodes.owner, losses)
+        found["visited_error"] = power_sums(means / episodes.lengths)
+        found["exposure"] = losses.new_tensor(len(episodes))
+        return found
+
+    patch.setattr(tally.Wager, "sums", sums)
+
+
+def bootstrap_through_terminations(patch):
+    def change(cut, how):
+        return replace(cut, discounts=how["gamma"] ** (cut.last - cut.first + 1).double())
+
+    rewrite_windows(patch, change)
+
+
+def stop_at_truncations(patch):
+    rewrite_windows(patch, lambda cut, _: replace(cut, discounts=0 * cut.discounts))
+
+
+def back_up_the_logging_policy(patch):
+    logging = torch.from_numpy(worlds.risky_actions().policy[0])
+    patch.setattr(tally, "state_values", lambda function, _, states: function(states) @ logging)
+
+
+def forget_the_contraction(patch):
+    patch.setattr(tally.Wager, "leverage", 1.0)
+
+
+def trust_the_sample_mean(patch):
+    patch.setattr(held_out.HeldOut, "_confidence", lambda *_: 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        (count_chunks_as_units, "buffer_given"),
+        (split_inside_a_group, "paired_rare"),
+        (drop_short_episodes, "ragged_given"),
+        (assume_stationarity, "late_given"),
+        (use_each_episodes_own_horizon, "ragged_given"),
+        (multiply_worst_case_residuals, "paired_late"),
+        (weigh_steps_by_episode_length, "long_given"),
+        (bootstrap_through_terminations, "short_given"),
+        (stop_at_truncations, "late_given"),
+        (stop_at_truncations, "late_posterior"),
+        (back_up_the_logging_policy, "target_given"),
+        (forget_the_contraction, "slow_given"),
+        (trust_the_sample_mean, "rare_given"),
+    ],
+)
+def test_the_audit_catches(fault, name, monkeypatch):
+    fault(monkeypatch)
+    assert any(measure_coverage(CASES[name], range(trials)).broken for trials in (3, 30))
+
+
+def peeks_at_held_out_units(monkeypatch):
+    """Whether anything that fold 1 is tested with changes when only fold 1's data does.
+
+    Such a leak costs little on any one world, so it is looked for directly.
+    """
+    world, seen = ring(12, gamma=0.8), []
+    honest = held_out.tally
+    monkeypatch.setattr(held_out, "tally", lambda *given: seen.append(given) or honest(*given))
+    data = world.sample(120, 4, seed=0)
+    options = {"gamma": 0.8, "reward_range": (0, 1), "stationary": True}
+
+    def wager(observations, rows):
+        pacrl.evaluate(
+            pacrl.Transitions(
+                observations=observations(data.observations),
+                next_observations=observations(data.next_observations),
+                rewards=data.rewards,
+                episode_ids=data.episode_ids,
+            )[rows],
+            **options,
+        )
+        tested = seen[-1][1][1]
+        return tested.horizon, tested.function(world.states / 7).tolist()
+
+    before = wager(lambda states: states / 7, slice(None))
+    split = seen[0][0]
+    held = split.fold_of(split.blocks(data.episode_ids)) == 1
+    kept = ~held | (torch.arange(len(data)) % 4 < 2)
+    return before != wager(lambda states: states / 7 + 2 * held[:, None], kept)
+
+
+def choose_features_on_everything(patch):
+    honest = folds.Folds.sample
+    patch.setattr(folds.Folds, "sample", lambda self, _: honest(self, None))
+
+
+def choose_the_horizon_on_held_out_units(patch):
+    honest = folds.Folds.horizon
+    patch.setattr(folds.Folds, "horizon", lambda self, fold, *rest: honest(self, 1 - fold, *rest))
+
+
+def fit_on_held_out_units(patch):
+    honest = folds.Folds.training
+    patch.setattr(folds.Folds, "units", lambda self: ((k, next(honest(self, k))) for k in (0, 1)))
+    patch.setattr(folds.Folds, "training", lambda self, _: honest(self, None))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        choose_features_on_everything,
+        choose_the_horizon_on_held_out_units,
+        fit_on_held_out_units,
+    ],
+)
+def test_nothing_is_chosen_on_held_out_units(fault, monkeypatch):
+    if fault is not None:
+        fault(monkeypatch)
+    assert peeks_at_held_out_units(monkeypatch) == (fault is not None)
+
+
+def test_long_run_follows_the_chain():
+    states = worlds.long_run(worlds.slow_mixing(0.9), 20_000, 0)
+    assert torch.equal(states.observations[1:], states.next_observations[:-1])
+    kept = (states.observations == states.next_observations).double().mean().item()
+    assert kept == pytest.approx(0.9, abs=0.01)
+
+
+def test_miss_rates_get_exact_intervals():
+    clean, bad = (Coverage(CASES["rare_given"], 0.05, 1000, 1000, k, {}) for k in (0, 80))
+    np.testing.assert_allclose(clean.interval, (0, 1 - 0.025**0.001), atol=1e-9)
+    assert bad.broken
+    assert not replace(bad, misses=60).broken
+
+
+def test_the_command_prints_a_row_and_fails_on_a_broken_certificate(capsys, monkeypatch):
+    arguments = ["coverage", "late_given", "--trials", "5"]
+    command.main(arguments)
+    assert "| late rewards | certify | 0 of 5 |" in capsys.readouterr().out
+    stop_at_truncations(monkeypatch)
+    with pytest.raises(SystemExit, match="significantly above"):
+        command.main(arguments)
+    with pytest.raises(SystemExit):
+        command.main(["coverage", "no_such_case"])
+    assert "Choose from rare_given" in capsys.readouterr().err
