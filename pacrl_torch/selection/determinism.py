@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import Covariates, column_means, thinned, totals
+from ..regression.base import Covariates, thinned, totals
 from ..regression.cells import cell_keys
 from ..regression.designs import RandomFourier
 
@@ -29,8 +29,7 @@ def predictable_rows(
     """
     rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))[:TRIAL_ROWS]
     rows = rows.to(next_states.device)
-    keys = cell_keys(states[rows])
-    if len(rows) - len(keys.unique()) >= max(FEWEST_REPEATS, len(rows) // 10):
+    if _recur(len(cell_keys(states[rows]).unique()), len(rows)):
         cells = cell_keys(states)
         outcomes = cell_keys(Covariates(next_states, data.terminations.long()))
         repeatable = len((cells + 3 * outcomes).unique()) == len(cells.unique())
@@ -54,16 +53,27 @@ def predictable_rows(
 
 
 def reward_noise(data: Transitions, states: Covariates, next_states: Tensor) -> float:
-    """The variance of the reward that neither the state, the action nor the outcome explains."""
-    rows = thinned(torch.arange(len(data), device=next_states.device), 4 * TRIAL_ROWS)
-    rewards, ended = data.rewards[rows, None], data.terminations[rows]
+    """The variance of the reward that neither the state, the action nor the outcome explains.
+
+    Last steps are left out: they are few, and often pay on another scale.
+    """
+    going = (~data.terminations).nonzero()[:, 0]
+    if len(going) < FEWEST_REPEATS:
+        return 0.0
+    rows = thinned(going, 2 * TRIAL_ROWS)
+    rewards = data.rewards[rows, None]
     keys, cells = cell_keys(states[rows]).unique(return_inverse=True)
-    if (repeats := len(rows) - len(keys)) >= max(FEWEST_REPEATS, len(rows) // 10):
+    if _recur(len(keys), len(rows)):
         sums, counts = totals(rewards, cells, len(keys))
-        return float((rewards - (sums / counts[:, None])[cells]).square().sum() / repeats)
-    outcomes = Covariates(next_states[rows], 2 * states.action_codes()[rows] + ended)
-    fit = RandomFourier(size=48).fit(outcomes, rewards)(outcomes)
-    return float(column_means((rewards - fit).square_()))
+        misses = rewards - (sums / counts[:, None])[cells]
+        return float(misses.square().sum() / (len(rows) - len(keys)))
+    both = torch.cat([states.observations[rows], next_states[rows]], dim=1)
+    fit = RandomFourier(size=48).fitted(Covariates(both, states.action_codes()[rows]), rewards)
+    return float((rewards - fit).square().mean())
+
+
+def _recur(distinct: int, rows: int) -> bool:
+    return rows - distinct >= max(FEWEST_REPEATS, rows // 10)
 
 
 def _chance_endings(next_states: Tensor, terminations: Tensor) -> Tensor:
