@@ -38,8 +38,12 @@ from .regression.neighbours import NearestNeighbours as NearestNeighbours
 from .regression.ridge import Ridge as Ridge
 from .regression.trees import Trees as Trees
 from .selection.choice import Choice as Choice
+from .selection.learners import LinearQ as LinearQ
 from .selection.learners import fitted_q_iteration as fitted_q_iteration
 from .selection.learners import lspi as lspi
+from .selection.policies import PolicyChoice as PolicyChoice
+from .selection.policies import select_policy as select_policy
 from .selection.regressors import LearnerRegressor as LearnerRegressor
+from .selection.regressors import PosteriorRegressor as PosteriorRegressor
 from .selection.select import select as select
 from .selection.splits import hold_out as hold_out

@@ -25,13 +25,14 @@ class Pool:
         *,
         max_candidates: int | None,
         time_budget: float | None,
+        noun: str = "candidate",
     ) -> None:
         named = isinstance(candidates, Mapping | torch.nn.ModuleDict)
         single = (
             callable(candidates) and not named and not isinstance(candidates, torch.nn.ModuleList)
         )
         if single or isinstance(candidates, str) or not isinstance(candidates, Iterable):
-            raise ValueError("candidates must be a list, a dict or an iterator of Q-functions.")
+            raise ValueError(f"Pass a list, a dict or an iterator, with one entry for each {noun}.")
         self.budgeted = max_candidates is not None or time_budget is not None
         self.most = MAX_CANDIDATES
         if max_candidates is not None:
@@ -46,7 +47,7 @@ class Pool:
         if isinstance(candidates, Mapping | torch.nn.ModuleDict):
             self.source = candidates.items()
         else:
-            self.source = ((f"candidate {k}", each) for k, each in enumerate(candidates))
+            self.source = ((f"{noun} {k}", each) for k, each in enumerate(candidates))
         self.names: list[str] = []
         self.drawn: list[Candidate] = []
 

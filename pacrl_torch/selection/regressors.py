@@ -1,12 +1,15 @@
 """Regressors that are reinforcement learners run with γ = 0."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import Covariates, Predictor, Regressor
+from ..evaluation.evaluate import evaluate
+from ..regression.base import BoundedRegressor, Covariates, Predictor, Regressor
+from ..regression.designs import RandomFourier, ValueRidge
 from .candidates import Candidate, call
 
 
@@ -35,6 +38,38 @@ class LearnerRegressor(Regressor):
             return torch.stack([(q * new.indicators(q.shape[1])).sum(1) for q in tables], dim=1)
 
         return predict
+
+
+class PosteriorRegressor(BoundedRegressor):
+    """The PAC-Bayes posterior of `evaluate`, with the target as the reward and γ = 0.
+
+    Its features are `ValueRidge`'s or, without candidates' values, `RandomFourier`'s. Its bound
+    on the value error serves as b̄ under `penalty="paper"`. That bound treats rows as independent
+    and takes its range and scaling from them, so here it is an estimate.
+    """
+
+    steady = True
+
+    def fit_with_bounds(
+        self, covariates: Covariates, targets: Tensor, deltas: Tensor, *, seed: int = 0
+    ) -> tuple[Predictor, Tensor]:
+        ridge = RandomFourier(size=32) if covariates.values is None else ValueRidge()
+        design = ridge.design(covariates, seed)
+        rows, results = design(covariates), []
+        for target, delta in zip(targets.T, deltas.tolist(), strict=True):
+            data, ends = _one_step_episodes(rows, target, None), torch.stack(target.aminmax())
+            options: dict[str, Any] = {
+                "return_range": ends.tolist(),
+                "delta": delta,
+                "claims": ["value_error"],
+            }
+            results.append(evaluate(data, torch.nn.Identity(), gamma=0.0, seed=seed, **options))
+
+        def predict(new: Covariates) -> Tensor:
+            rows = design(new)
+            return torch.stack([result.value(rows) for result in results], dim=1)
+
+        return predict, targets.new_tensor([each.certificate.value_error for each in results])
 
 
 class EachItsOwn(Regressor):

@@ -46,12 +46,12 @@ class BellmanSample:
     @cached_property
     def states(self) -> Tensor:
         """(n, d) the observations as float64 vectors."""
-        return _vectors(self.data.observations)
+        return as_vectors(self.data.observations)
 
     @cached_property
     def next_states(self) -> Tensor:
         """(n, d) the next observations as float64 vectors."""
-        return _vectors(self.data.next_observations)
+        return as_vectors(self.data.next_observations)
 
     def covariates(self, *, values: bool = True) -> Covariates:
         """States and actions for a regressor, with the candidates' values unless declined."""
@@ -153,7 +153,7 @@ def _odd_widths(widths: dict[int, int]) -> dict[int, str]:
     }
 
 
-def _vectors(observations: Tensor) -> Tensor:
+def as_vectors(observations: Tensor) -> Tensor:
     """Flatten observations. Very wide ones, such as images, get a fixed random projection."""
     flat = observations.reshape(len(observations), -1)
     if flat.shape[1] <= WIDEST_STATE:

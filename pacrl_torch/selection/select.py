@@ -87,7 +87,8 @@ def select(
     pool = Pool(candidates, max_candidates=max_candidates, time_budget=time_budget)
     penalty = penalty or ("ordered" if pool.budgeted and selector == "bermin" else "uniform")
     slack = (0.5 if penalty == "paper" else 0.0) if slack is None else slack
-    _check_options(data, selector, regressor, penalty, slack, folds)
+    check_data(data)
+    _check_options(selector, regressor, penalty, slack, folds)
     check_at_least(forgetting_time, 1, "forgetting_time")
     declared = ReturnRange.declare(gamma, reward_range, return_range)
     if declared is not None:
@@ -171,13 +172,17 @@ def select(
     )
 
 
-def _check_options(
-    data: Transitions, selector: str, regressor: Any, penalty: str, slack: float, folds: int | None
-) -> None:
+def check_data(data: Transitions) -> None:
+    """Refuse a stream, or too few rows to split."""
     if not isinstance(data, Transitions):
         raise ValueError(f"data must be Transitions, as from load(), not {type(data).__name__}.")
     if len(data) < FEWEST_ROWS:
-        raise ValueError(f"select needs at least {FEWEST_ROWS} transitions; got {len(data)}.")
+        raise ValueError(f"Selection needs at least {FEWEST_ROWS} transitions; got {len(data)}.")
+
+
+def _check_options(
+    selector: str, regressor: Any, penalty: str, slack: float, folds: int | None
+) -> None:
     for name, value, kind in (("selector", selector, Selector), ("penalty", penalty, Penalty)):
         if value not in get_args(kind):
             raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(get_args(kind))}.")

@@ -15,7 +15,7 @@ from ...features.base import FeatureMap, as_features
 from ...features.discrete import OneHot
 from ...features.smooth import FourierFeatures, RadialFeatures
 from ...features.tiles import TileCoding
-from .pools import QFunction, linear_pool, neural_pool
+from .pools import QFunction, linear_pool, neural_pool, spoiled
 from .worlds import CartPole, Exploring, GustyCar
 
 TRAINING_ROWS = 10_000
@@ -126,6 +126,8 @@ def _linear(
     pool = linear_pool(
         training, bases, gamma=domain.gamma, actions=domain.action_count, policy=policy
     )
+    last = list(bases)[-1]
+    pool |= spoiled(pool[f"{last}, LSPI"], pool[f"{last}, 20 iterations"])
     return Problem(pool, domain, behaviour, policy)
 
 

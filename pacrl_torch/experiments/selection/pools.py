@@ -16,6 +16,8 @@ from ...selection.learners import fitted_q_iteration, lspi
 
 QFunction = Callable[[Tensor], Tensor]
 
+LARGEST_LSPI = 2000
+
 
 def linear_pool(
     data: Transitions,
@@ -25,7 +27,7 @@ def linear_pool(
     actions: int | None = None,
     policy: Policy | None = None,
 ) -> dict[str, QFunction]:
-    """Six linear candidates for each basis, and six made from the last basis's."""
+    """Five candidates by fitted Q-iteration for each basis, and one by LSPI unless it is large."""
     iterate = partial(fitted_q_iteration, gamma=gamma, actions=actions, policy=policy)
     solve = partial(lspi, gamma=gamma, actions=actions, policy=policy, iterations=4)
     third, tenth = data[: max(len(data) // 3, 1)], data[-max(len(data) // 10, 1) :]
@@ -36,8 +38,9 @@ def linear_pool(
         pool[f"{name}, ridge 1"] = iterate(data, basis, ridge=1.0)
         pool[f"{name}, a third of the data"] = iterate(third, basis, ridge=0.1)
         pool[f"{name}, a tenth of the data"] = iterate(tenth, basis, ridge=0.001)
-        pool[f"{name}, LSPI"] = solve(data, basis, ridge=0.1)
-    return pool | _spoiled(pool[f"{name}, LSPI"], pool[f"{name}, 20 iterations"])
+        if basis.size * (actions or int(logged_actions(data).max()) + 1) <= LARGEST_LSPI:
+            pool[f"{name}, LSPI"] = solve(data, basis, ridge=0.1)
+    return pool
 
 
 def neural_pool(
@@ -50,11 +53,11 @@ def neural_pool(
             checkpoints = _train_network(data[:rows], width, gamma, actions, seed)
             pool |= {f"width {width}, {rows} rows, step {t}": q for t, q in checkpoints.items()}
     *_, earlier, last = pool.values()
-    return pool | _spoiled(last, earlier)
+    return pool | spoiled(last, earlier)
 
 
-def _spoiled(good: QFunction, other: QFunction) -> dict[str, QFunction]:
-    """Failures and copies. The diverged one is an unstable iteration's growing mode."""
+def spoiled(good: QFunction, other: QFunction) -> dict[str, QFunction]:
+    """Failures and copies. The diverged one extrapolates the step from `other` to `good`."""
     return {
         "zero": lambda states: torch.zeros_like(good(states)),
         "diverged": lambda states: good(states) + 1e4 * (good(states) - other(states)),

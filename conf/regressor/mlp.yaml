@@ -1,0 +1,5 @@
+_target_: pacrl_torch.regression.mlp.MLP
+width: 64
+steps: 600
+batch_size: 256
+learning_rate: 0.003

@@ -1,0 +1,2 @@
+_target_: pacrl_torch.regression.neighbours.NearestNeighbours
+most: 32

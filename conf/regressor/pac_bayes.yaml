@@ -1,0 +1,2 @@
+# The posterior that evaluate fits, at gamma 0.
+_target_: pacrl_torch.selection.regressors.PosteriorRegressor

@@ -1,0 +1,5 @@
+_target_: pacrl_torch.regression.trees.Trees
+trees: 16
+depth: 14
+leaf_size: 10
+tries: 6

@@ -1,0 +1,164 @@
+"""Choose a policy, by the two routes in section 6 of Farahmand and Szepesvári."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..bounds.certificate import Certificate
+from ..data.checks import as_numbers, check_delta, check_gamma
+from ..data.episodes import find_episodes
+from ..data.transitions import Transitions
+from ..evaluation.certify import certify
+from .bases import feature_ladder
+from .candidates import action_probabilities, call, logged_actions
+from .learners import MAX_UNKNOWNS, Features, lspi
+from .model import LearntModel
+from .pool import Pool
+from .sample import state_values
+from .select import check_data, select
+from .splits import FEWEST_BLOCKS, hold_out
+
+PolicyFunction = Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True)
+class PolicyChoice:
+    """Policies ranked by estimated value. Each list follows the order in which they were given.
+
+    Attributes:
+        names: The keys of a dict of policies; otherwise "policy 0" and so on.
+        estimates: Each policy's mean value at first states; higher is better.
+        features: The features that BERMIN chose for each policy; empty for a learnt model.
+        certificates: One for each policy, all holding together; empty where there are none.
+        reason: Why there are no intervals, or None.
+    """
+
+    names: list[str]
+    estimates: Tensor
+    features: list[str]
+    certificates: list[Certificate]
+    reason: str | None
+
+    @property
+    def index(self) -> int:
+        """The position of the policy with the highest estimate."""
+        return int(self.estimates.argmax())
+
+    @property
+    def name(self) -> str:
+        """Its name."""
+        return self.names[self.index]
+
+    @property
+    def intervals(self) -> list[tuple[float, float]] | None:
+        """(low, high) for each policy's value, all true together with probability 1 - δ."""
+        return [each.policy_value for each in self.certificates if each.policy_value] or None
+
+    def __str__(self) -> str:
+        lines = [f"Picked {self.name}, of {len(self.names)}."]
+        for k in self.estimates.argsort(descending=True, stable=True).tolist():
+            line = f"  {self.names[k]}: estimate {self.estimates[k]:.4g}"
+            if self.features:
+                line += f", with {self.features[k]}"
+            if self.intervals:
+                line += "; certified between {:.4g} and {:.4g}".format(*self.intervals[k])
+            lines.append(line)
+        return "\n".join(lines + ([f"No intervals: {self.reason}."] if self.reason else []))
+
+
+def select_policy(
+    policies: Sequence[PolicyFunction] | Mapping[Any, PolicyFunction],
+    data: Transitions,
+    *,
+    gamma: float,
+    method: Literal["values", "model"] = "values",
+    features: Sequence[Features] | Mapping[str, Features] | None = None,
+    first_states: Any = None,
+    reward_range: Sequence[float] | None = None,
+    return_range: Sequence[float] | None = None,
+    concentrability: float | None = None,
+    delta: float = 0.05,
+    seed: int = 0,
+) -> PolicyChoice:
+    """Rank policies by their estimated mean value at first states.
+
+    Args:
+        policies: Each maps (n, ...) observations to (n,) actions or (n, actions) probabilities.
+            None may have been trained on `data`.
+        data: Logged transitions that try the policies' actions.
+        gamma: The discount.
+        method: "values" fits LSTD-Q with each feature map on half of the episodes, and lets
+            BERMIN choose among the fits on the rest. "model" solves a learnt model.
+        features: The feature maps to choose among. By default, a ladder from coarse to fine.
+        first_states: Where value is measured. By default, where the logged episodes began.
+        reward_range, return_range, concentrability: As for `certify`. With a range and a
+            concentrability that covers every policy, "values" gives intervals.
+        delta: The probability that any interval is wrong.
+        seed: Fixes the split.
+    """
+    gamma, delta = check_gamma(gamma), check_delta(delta)
+    check_data(data)
+    if method not in ("values", "model") or (method == "model" and features is not None):
+        raise ValueError("method must be 'values', or 'model' without features.")
+    pool = Pool(policies, max_candidates=None, time_budget=None, noun="policy")
+    if not all(map(callable, list(pool))) or not pool.drawn:
+        raise ValueError("policies must hold one or more functions of the observations.")
+    episodes = find_episodes(data)
+    if first_states is None and episodes.unknown:
+        raise ValueError(f"Pass first_states, since {episodes.unknown}.")
+    given = None if first_states is None else as_numbers(first_states, "first_states")
+    first = episodes.data.observations[episodes.starts] if given is None else given
+    outputs = [call(policy, first) for policy in pool.drawn]
+    actions = max(
+        [int(logged_actions(data).max()) + 1, *(x.shape[-1] for x in outputs if x.ndim > 1)]
+    )
+    first_odds = [action_probabilities(output, len(first), actions) for output in outputs]
+
+    if method == "model":
+        model, values = LearntModel(data), []
+        for policy, odds in zip(pool.drawn, first_odds, strict=True):
+            onward = action_probabilities(call(policy, data.next_observations), len(data), actions)
+            values.append(model.value(first, odds, onward, gamma=gamma))
+        estimates = torch.tensor(values, dtype=torch.float64)
+        return PolicyChoice(pool.names, estimates, [], [], "a learnt model proves nothing")
+
+    reason = None
+    if concentrability is None or (reward_range is None and return_range is None):
+        reason = "they need reward_range= and concentrability=, which you declare"
+    elif given is not None or len(episodes.units.unique()) < FEWEST_BLOCKS:
+        reason = f"they need {FEWEST_BLOCKS} or more episodes, and the logged first states"
+    training, held = hold_out(data, seed=seed)
+    bases = _named_features(features, training, actions, seed)
+    means, chosen, certificates = [], [], []
+    for policy, odds in zip(pool.drawn, first_odds, strict=True):
+        options: dict[str, Any] = {"gamma": gamma, "policy": policy}
+        fits = {name: lspi(training, f, actions=actions, **options) for name, f in bases.items()}
+        choice = select(fits, held, seed=seed, **options)
+        means.append(state_values(choice.candidate(first), odds).mean())
+        chosen.append(choice.name)
+        if reason is None:
+            options |= {"reward_range": reward_range, "return_range": return_range, "seed": seed}
+            # The held-out rows chose this fit, so every fit that they might have chosen pays.
+            options["delta"] = delta / (len(pool.drawn) * len(bases))
+            result = certify(choice.candidate, held, concentrability=concentrability, **options)
+            certificates.append(result.certificate)
+    reason = reason or certificates[0].reason
+    return PolicyChoice(pool.names, torch.stack(means), chosen, certificates, reason)
+
+
+def _named_features(
+    features: Sequence[Features] | Mapping[str, Features] | None,
+    training: Transitions,
+    actions: int,
+    seed: int,
+) -> Mapping[str, Features]:
+    if features is None:
+        ladder = feature_ladder(training.observations, seed=seed)
+        return {name: each for name, each in ladder.items() if each.size * actions <= MAX_UNKNOWNS}
+    if isinstance(features, Mapping):
+        return features
+    listed = [features] if callable(features) else features
+    return {f"features {k}": each for k, each in enumerate(listed)}
