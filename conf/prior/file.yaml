@@ -1,5 +1,6 @@
 # The posterior that an earlier run saved.
-defaults: [default, _self_]
-
+_target_: pacrl_torch.experiments.problem.source_priors
 source: false
+std: 0.1
 path: ???
+structure: auto

@@ -39,7 +39,8 @@ def train(config: DictConfig) -> None:
             raise
         message = f"error: {one_line(error)}"
         if settings.mode == RunMode.MULTIRUN:  # An exit would cancel the sweep's other runs.
-            raise CompactHydraException(message) from None
+            print(f"run {settings.job.num}: {message}", file=sys.stderr)
+            raise CompactHydraException(f"{message} (run {settings.job.num})") from None
         raise SystemExit(message) from None
 
 

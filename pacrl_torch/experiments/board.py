@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from hydra.core.hydra_config import HydraConfig
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
@@ -61,8 +62,11 @@ class Board:
         self.writer.add_text(name, textwrap.indent(text, "    ", lambda line: True))
 
     def hparams(self, config: DictConfig, metrics: Mapping[str, float | None]) -> None:
-        """Log the whole config against the run's final ``metrics``."""
-        settings = {key: _simple(value) for key, value in flatten(plain(config)).items()}
+        """Log the chosen options and their keys against the run's final ``metrics``."""
+        choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
+        entries = {group: option for group, option in choices.items() if group in config}
+        entries |= flatten(plain(config))
+        settings = {key: _simple(value) for key, value in entries.items() if not key.endswith("_")}
         known = {tag: value for tag, value in metrics.items() if value is not None}
         self.writer.add_hparams(settings, known, run_name=".")
 

@@ -18,7 +18,7 @@ TRAIN = "from pacrl_torch.experiments.cli import main; main()"
 
 
 class Bench:
-    """Measures wall time and peak resident memory. It imports no torch: a child's peak would
+    """Measures time and peak resident memory. It imports no torch: a child's peak would
     start from this process's own.
 
     Args:
@@ -26,10 +26,13 @@ class Bench:
         threads: given to us and to every rival.
         peers: the interpreter that has d3rlpy and MushroomRL, or None to leave them out.
         scale: multiplies the number of transitions and of the rivals' steps.
+        clock: "wall", or "cpu" for a machine that is busy with other work.
     """
 
-    def __init__(self, scratch: Path, *, threads: int, peers: Path | None, scale: float) -> None:
-        self.scratch, self.peers, self.scale = scratch, peers, scale
+    def __init__(
+        self, scratch: Path, *, threads: int, peers: Path | None, scale: float, clock: str
+    ) -> None:
+        self.scratch, self.peers, self.scale, self.clock = scratch, peers, scale, clock
         self.environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
         # OpenBLAS then takes the best kernel for this processor, which favours the rivals.
         self.environment.pop("OPENBLAS_CORETYPE", None)
@@ -70,7 +73,7 @@ class Bench:
 
     def _work(self, python: str, module: str, name: str, options: dict[str, Any]) -> Figures:
         files = [str(HERE / "worker.py"), str(HERE / f"{module}.py")]
-        whole, output = self._run([python, *files, name, json.dumps(options)])
+        whole, output = self._run([python, *files, name, json.dumps(options), self.clock])
         return whole | json.loads(output.splitlines()[-1])
 
     def _run(self, command: Sequence[str]) -> tuple[Figures, str]:
@@ -81,7 +84,8 @@ class Bench:
                 command, cwd=self.scratch, env=self.environment | ours, stdout=output, stderr=faults
             )
             _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - start
+            wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+            seconds = cpu if self.clock == "cpu" else wall
             process.returncode = os.waitstatus_to_exitcode(status)
             output.seek(0)
             faults.seek(0)

@@ -24,9 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     start, rows, failed = time.perf_counter(), [], []
     with TemporaryDirectory() as scratch:
-        bench = Bench(
-            Path(scratch), threads=options.threads, peers=options.peers, scale=options.scale
-        )
+        settings = {name: vars(options)[name] for name in ("threads", "peers", "scale", "clock")}
+        bench = Bench(Path(scratch), **settings)
         for name in options.rows or ROWS:
             try:
                 for row in ROWS[name](bench):
@@ -38,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 failed.append(name)
     report = (
         f"{markdown_table(HEADER, rows, pad=False)}\n\n"
-        f"Threads: {options.threads} of {os.cpu_count()} cores. "
+        f"Clock: {options.clock}. Threads: {options.threads} of {os.cpu_count()} cores. "
         f"Python {platform.python_version()}, torch {version('torch')}, "
         f"NumPy {version('numpy')}. The whole run took {time.perf_counter() - start:.0f} s."
     )
@@ -102,6 +101,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--peers", type=Path, help="a venv that has d3rlpy and MushroomRL")
     parser.add_argument("--threads", type=int, default=1, help="for every job (default 1)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the large sizes")
+    parser.add_argument("--clock", choices=("wall", "cpu"), default="wall", help="what is timed")
     parser.add_argument("--output", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.rows if name not in ROWS]:

@@ -1,4 +1,4 @@
-"""Run one job in a process of its own: ``python worker.py FILE JOB OPTIONS_AS_JSON``.
+"""Run one job in a process of its own: ``python worker.py FILE JOB OPTIONS_AS_JSON wall|cpu``.
 
 It needs only the standard library, so the peers' interpreter can run it. A job is a function
 ``job(timed, **options) -> dict`` that wraps the work to be measured in ``timed(lambda: ...)``.
@@ -15,15 +15,16 @@ MOST_REPEATS = 200
 SECONDS_OF_REPEATS = 2.0
 
 
-def main(file: str, job: str, options: str) -> None:
+def main(file: str, job: str, options: str, clock: str = "wall") -> None:
     """Print the job's figures, with its best time, as the last line."""
+    now = time.process_time if clock == "cpu" else time.perf_counter
     times: list[float] = []
 
     def timed(work: Callable[[], Any]) -> Any:
         while True:
-            start = time.perf_counter()
+            start = now()
             result = work()
-            times.append(time.perf_counter() - start)
+            times.append(now() - start)
             if len(times) == MOST_REPEATS or sum(times) > SECONDS_OF_REPEATS:
                 return result
             del result  # or two results would count toward the peak memory

@@ -30,7 +30,7 @@ def certificate_figure(
             axes.axhline(level, color=color, linestyle=style, label=f"{label} ({level:.3g})")
     axes.set(xlabel="step", ylabel="mean squared value error", yscale="log")
     _plain_log_ticks(axes)
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.locator_params(axis="x", integer=True)
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize="small")
     return figure
 
@@ -63,6 +63,7 @@ def value_figure(states: Tensor, values: Tensor, true_values: Tensor | None) -> 
     else:
         dots = panels[0].scatter(points[:, 0], points[:, 1], c=values, s=8, linewidths=0)
         panels[0].set(xlabel="observation 0", ylabel="observation 1")
+        panels[0].locator_params(nbins=5)
         figure.colorbar(dots, label="fitted value")
     if true_values is not None:
         ends = [float(true_values.min()), float(true_values.max())]

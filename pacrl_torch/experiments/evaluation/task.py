@@ -52,8 +52,13 @@ def run(config: DictConfig, directory: Path, *, true_states: int) -> None:
         summary = _summary(result, record)
         _draw(board, problem, result, progress, truth, record)
         board.text("summary", summary)
-        board.hparams(config, _final_scalars(result, record))
-        board.chart("true error against the certificate", ["bound/total", "final/.*error"])
+        finals = _final_scalars(result, record)
+        board.hparams(config, finals)
+        # Logged again at the bound's last step, these are level lines beside its descent.
+        if steps := sum("bound/total" in step for step in progress.history):
+            board.scalars(finals, step=steps - 1)
+        together = ["bound/total", "final/certified_error", "true_error/pac_bayes"]
+        board.chart("true error against the certificate", together)
     write_result(directory, record | {"threads": torch.get_num_threads()})
     print(f"{summary}\n\nSaved in {directory}")
     print(f"To look: tensorboard --logdir {shlex.quote(str(directory))}")
