@@ -107,7 +107,7 @@ def test_table_1_and_figure_1(tmp_path):
             grid, descent = (
                 rows[f"λ by {how}, {constants} constants"] for how in ("grid", "descent")
             )
-            assert grid["lam"]["mean"] == pytest.approx(descent["lam"]["mean"], abs=0.01)
+            assert grid["lam"]["mean"] == pytest.approx(descent["lam"]["mean"], abs=0.02)
         assert rows["evaluate"]["error"]["mean"] < rows["empirical"]["error"]["mean"]
     assert numbers["car_similar"]["evaluate"]["lam"]["mean"] > 0.8
     assert numbers["car_different"]["evaluate"]["lam"]["mean"] < 0.2

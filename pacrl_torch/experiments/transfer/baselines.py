@@ -1,5 +1,6 @@
 """The methods that `evaluate` is compared with. All are built on one-step LSTD."""
 
+from collections.abc import Iterator
 from functools import reduce
 from operator import add
 
@@ -25,12 +26,12 @@ def ridge_path(moments: Moments) -> Tensor:
     return torch.stack(solutions, dim=1)
 
 
-def paper_family(empirical: Tensor, prior: Tensor) -> Tensor:
-    """(n, ridges, λs) the values of the family's mean, from (n, ridges) and (n,) values.
+def paper_family(empirical: Tensor, prior: Tensor) -> Iterator[Tensor]:
+    """For each of `LAMBDAS`, the values of the family's mean, from (n, ridges) and (n,) values.
 
     With σ0 = σ̂, as in the paper, that mean is (λ θ0 + θ̂) / (λ + 1).
     """
-    return (prior[:, None, None] * LAMBDAS + empirical[:, :, None]) / (LAMBDAS + 1)
+    return (torch.lerp(empirical, prior[:, None], lam / (lam + 1)) for lam in LAMBDAS.tolist())
 
 
 def cross_validate_ridge(

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ...features.base import FeatureMap
 from ...features.rows import Rows
 from ...posteriors.prior import GaussianPrior
 from . import baselines, reference
-from .suite import PAPER_STD, TASKS, Cell
+from .suite import PAPER_STD, PRIORS, TASKS, Cell
 
 Tensors = dict[str, Tensor]
 
@@ -93,9 +94,12 @@ class TaskBench:
 
     def baseline_errors(self, cell: Cell, seed: int) -> tuple[Tensor, float]:
         """One run's errors: of the paper's family, (ridges, λs), and of cross-validated LSTD."""
-        name = f"baselines-{_run_name(cell, seed)}"
+        # The suite's priors share their work; the paper's tables need only their own.
+        own = cell.prior == "source"
+        kinds = ["source"] if own else [kind for kind in PRIORS if kind != "absent"]
+        name = f"{'source' if own else 'baselines'}-{_run_name(cell, seed)}"
         if name not in self._errors:
-            found = self._cached(name, lambda: self._baselines(self._sample(cell, seed)))
+            found = self._cached(name, lambda: self._baselines(self._sample(cell, seed), kinds))
             self._errors[name] = {kind: table.clone() for kind, table in found.items()}
         errors = self._errors[name]
         return errors[cell.prior], float(errors["cross_validated"])
@@ -107,13 +111,13 @@ class TaskBench:
 
         return Transitions(**self._cached(f"sample-{_run_name(cell, seed)}", draw))
 
-    def _baselines(self, data: Transitions) -> Tensors:
+    def _baselines(self, data: Transitions, kinds: list[str]) -> Tensors:
         gamma, limits = self.domain.gamma, self.domain.value_range
         path = self.rows @ baselines.ridge_path(td_moments(data, self.features, gamma=gamma))
         errors = {"absent": self.truth.errors(limits.clip(path))[:, None]}
-        for kind, mean in self.prior_means.items():
-            family = baselines.paper_family(path, self.rows @ mean)
-            errors[kind] = self.truth.errors(limits.clip(family))
+        for kind in kinds:
+            family = baselines.paper_family(path, self.rows @ self.prior_means[kind])
+            errors[kind] = torch.stack([self.truth.errors(limits.clip(v)) for v in family], dim=1)
         chosen = baselines.cross_validate_ridge(data, self.features, gamma=gamma, limits=limits)
         return errors | {"cross_validated": errors["absent"][chosen, 0].clone()}
 

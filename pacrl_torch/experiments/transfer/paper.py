@@ -20,7 +20,7 @@ from .bench import Problem, TaskBench
 from .scores import Method, default_method, hindsight
 from .suite import PAPER_STD, Cell
 
-GRID = torch.linspace(0, 1, 101, dtype=torch.float64)
+GRID = torch.linspace(0, 1, 51, dtype=torch.float64)
 HINDSIGHT = "λ and ridge in hindsight"
 OURS = "evaluate"
 
