@@ -62,8 +62,10 @@ def trial(family: str, seed: int, *, sizes: Sequence[int] = SIZES) -> Record:
     return record
 
 
-def cached_trial(family: str, seed: int, cache: Path) -> Record:
+def cached_trial(family: str, seed: int, cache: Path | None) -> Record:
     """`trial`, kept in a file so that an interrupted study resumes."""
+    if cache is None:
+        return trial(family, seed)
     path = cache / f"{family}-{seed}.json"
     if not path.exists():
         text = json.dumps(trial(family, seed))

@@ -1,0 +1,71 @@
+"""How long selection takes, and what each regressor costs and gains."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...regression.designs import RandomFourier, ValueRidge
+from ...regression.mlp import MLP
+from ...regression.neighbours import NearestNeighbours
+from ...regression.ridge import Ridge
+from ...regression.trees import Trees
+from ...selection.candidates import action_values
+from ...selection.regressors import PosteriorRegressor
+from ...selection.select import select
+from ..tables import markdown_table
+from .families import FAMILIES, log
+from .truth import true_bellman_errors
+
+
+def speed(repeats: int, sizes: tuple[int, ...] = (12_500, 50_000, 200_000)) -> str:
+    """Least CPU seconds of a whole `select` call on 30 distinct precomputed candidates."""
+    rows = []
+    for family in ("noisy_grid", "gusty_car", "cart_pole"):
+        problem = FAMILIES[family](0)
+        for size in sizes:
+            data = log(problem.behaviour, size, seed=1)
+            # The shifts keep the pool's duplicates from being scored only once.
+            pairs = [
+                tuple(part + 1e-3 * k for part in action_values(q, data))
+                for k, q in enumerate(problem.candidates.values())
+            ]
+            call = partial(select, pairs, data, gamma=problem.domain.gamma)
+            ours = min(_timed(call)[0] for _ in range(repeats))
+            rival = min(_timed(partial(call, selector="bvft"))[0] for _ in range(repeats))
+            rows.append([family, f"{size:,}", f"{ours:.3f}", f"{rival:.2f}", f"{rival / ours:.1f}"])
+    return markdown_table(["", "transitions", "BERMIN", "BVFT", "ratio"], rows)
+
+
+def regressors(seeds: int, rows: int = 4_000) -> str:
+    """Each regressor's regret, in % of the median candidate's error, and its CPU seconds."""
+    methods = [None, ValueRidge(), Ridge(), RandomFourier(), NearestNeighbours(), Trees(), MLP()]
+    methods.append(PosteriorRegressor())
+    families = ("noisy_grid", "random_mdp", "gusty_car")
+    regrets, seconds = np.zeros((len(methods), len(families))), np.zeros(len(methods))
+    for column, family in enumerate(families):
+        for seed in range(seeds):
+            problem = FAMILIES[family](seed)
+            candidates = list(problem.candidates.values())
+            data = log(problem.behaviour, rows, seed=3 * seed + 1)
+            probe = log(problem.behaviour, 15_000, seed=3 * seed + 2)
+            errors = true_bellman_errors(candidates, problem.domain, probe, seed=seed)
+            call = partial(select, candidates, data, gamma=problem.domain.gamma, seed=seed)
+            for row, method in enumerate(methods):
+                spent, choice = _timed(partial(call, regressor=method))
+                regret = (errors[choice.index] - errors.min()) / errors.median()
+                regrets[row, column] += 100 * float(regret) / seeds
+                seconds[row] += spent / (seeds * len(families))
+    table = [
+        [str(method or "Automatic"), *(f"{each:.1f}" for each in regret), f"{spent:.2f}"]
+        for method, regret, spent in zip(methods, regrets, seconds, strict=True)
+    ]
+    return markdown_table(["", *families, "seconds"], table)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.process_time()
+    result = call()
+    return time.process_time() - started, result
