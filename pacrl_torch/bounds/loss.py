@@ -1,7 +1,7 @@
 """What the three losses share: their arguments, named terms, minibatches and feature networks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Required, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,17 @@ from ..posteriors.base import Gaussian, Snapshot
 from ..posteriors.prior import GaussianPrior, copy_prior
 
 Summary = TypeVar("Summary")
+
+
+class LossOptions(TypedDict, total=False):
+    """The keyword arguments that every loss takes; `BoundLoss` describes them."""
+
+    gamma: Required[float]
+    reward_range: Sequence[float] | None
+    return_range: Sequence[float] | None
+    delta: float
+    stationary: bool
+    horizon: int | None
 
 
 class BoundLoss(nn.Module, Generic[Summary]):

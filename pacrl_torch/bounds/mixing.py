@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.checks import check_count
 from ..posteriors.base import finite_copy
 
 Simulator = Callable[[Tensor, torch.Generator], Tensor]
 
 _ROUNDING = 1e-13  # total variations below this are floating-point noise
+_APART = 1 - 1e-9
 
 
 def dependence_norm(transition_matrix: Any, count: int) -> float:
@@ -30,9 +32,8 @@ def dependence_norm(transition_matrix: Any, count: int) -> float:
     from scipy.signal import fftconvolve
     from scipy.sparse.linalg import LinearOperator, eigsh
 
-    if count < 1:
-        raise ValueError(f"count must be at least 1, not {count}.")
-    distances = [1.0, *islice(_distances(transition_matrix), count - 1)]
+    count = check_count(count, "count")
+    distances = [1.0, *islice(_distances(_stochastic(transition_matrix)), count - 1)]
     if len(distances) == 1:
         return 1.0
     band = torch.tensor(distances, dtype=torch.float64).sqrt().numpy()
@@ -53,7 +54,10 @@ def forgetting_time(transition_matrix: Any, *, max_steps: int = 10_000) -> float
     >>> round(forgetting_time([[0.625, 0.375], [0.375, 0.625]]), 4)
     4.0
     """
-    distances = list(islice(_distances(transition_matrix), max_steps))
+    matrix = _stochastic(transition_matrix)
+    if _distance(torch.linalg.matrix_power(matrix, check_count(max_steps, "max_steps"))) > _APART:
+        return math.inf
+    distances = list(islice(_distances(matrix), max_steps))
     return _extrapolate([*distances, _ROUNDING] if len(distances) < max_steps else distances)
 
 
@@ -70,8 +74,7 @@ def doeblin_forgetting_time(mass: float, *, steps: int = 1, as_printed: bool = F
     """
     if not 0 < mass <= 1:
         raise ValueError(f"mass must lie in (0, 1], not {mass}.")
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, not {steps}.")
+    steps = check_count(steps, "steps")
     if as_printed:
         return 2 / (1 - (1 - mass) ** (1 / (2 * steps))) ** 2
     return (steps * (1 + math.sqrt(1 - mass)) / mass) ** 2
@@ -143,22 +146,25 @@ def _cell_codes(states: Tensor, cells: int, generator: torch.Generator) -> Tenso
 def _extrapolate(distances: list[float]) -> float:
     """Bound τ from d_1..d_K, by d_(j+K) ≤ d_j·d_K."""
     roots = [1.0, *map(math.sqrt, distances)]
-    return (sum(roots[:-1]) / (1 - roots[-1])) ** 2 if roots[-1] < 1 - 1e-10 else math.inf
+    return (sum(roots[:-1]) / (1 - roots[-1])) ** 2 if distances[-1] <= _APART else math.inf
 
 
-def _distances(transition_matrix: Any) -> Iterator[float]:
-    """d_1, d_2, ... until they vanish. The matrix is checked before the first is asked for."""
+def _distance(power: Tensor) -> float:
+    return min(float(torch.cdist(power, power, p=1).max()) / 2, 1.0)
+
+
+def _distances(matrix: Tensor) -> Iterator[float]:
+    """d_1, d_2, ... until they vanish."""
+    power = matrix
+    while (distance := _distance(power)) > _ROUNDING:
+        yield distance
+        power = power @ matrix
+
+
+def _stochastic(transition_matrix: Any) -> Tensor:
     matrix = finite_copy("transition_matrix", transition_matrix)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) == 0:
         raise ValueError(f"transition_matrix must be square, not of shape {tuple(matrix.shape)}.")
     if (matrix < 0).any() or (matrix.sum(1) - 1).abs().max() > 1e-6:
         raise ValueError("Each row of transition_matrix must be non-negative and sum to 1.")
-    matrix = matrix / matrix.sum(1, keepdim=True)
-
-    def powers() -> Iterator[float]:
-        power = matrix
-        while (distance := float(torch.cdist(power, power, p=1).max()) / 2) > _ROUNDING:
-            yield min(distance, 1.0)
-            power = power @ matrix
-
-    return powers()
+    return matrix / matrix.sum(1, keepdim=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .betting import interval_sums, mean_interval
 from .certificate import Certificate
 from .expected_losses import Targets, encode_targets, expected_losses
 from .kl_inverse import kl_upper
-from .loss import BoundLoss, SteadyMean
+from .loss import BoundLoss, LossOptions, SteadyMean
 from .result import Result
 from .unit_losses import possible_returns
 from .value import PosteriorValue
@@ -64,7 +64,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
         data: Transitions,
         features: Callable[[Tensor], Any],
         prior: GaussianPrior,
-        **options: Any,
+        **options: Unpack[LossOptions],
     ) -> None:
         super().__init__(data, features, prior, **options)
         self.required_limits()
@@ -77,6 +77,8 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
             self.confidence += math.log(self.horizon * (self.horizon + 1))
         self.decay = self.gamma**self.horizon if self.stationary and self.horizon else 0.0
         self._steady: SteadyMean | None = None
+        if not self.trainable:
+            self.summary(None)
 
     def summarise(self, episodes: Episodes) -> tuple[Targets, Episodes]:
         targets = encode_targets(
@@ -115,6 +117,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
     def certify(self, posterior: Gaussian) -> Result:
         """The function E_μ[clip V], with this loss on all the units as its ``value_error``."""
         self._require_fixed_features()
+        self._summary = None  # other weights may have been loaded into the features since
         terms = {name: term.item() for name, term in self.terms(posterior).items()}
         if not math.isfinite(terms["total"]):
             raise ValueError(

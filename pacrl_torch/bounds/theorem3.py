@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..data.transitions import Transitions
 from ..posteriors.base import Gaussian
 from ..posteriors.prior import GaussianPrior
 from .concentration import check_forgetting_time, theorem1_bound
-from .loss import BoundLoss
+from .loss import BoundLoss, LossOptions
 
 _ESTIMATES = ("double_sampled", "co_estimated")
 
@@ -62,7 +62,7 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
         constants: str | Sequence[float] = "proved",
         forgetting_time: float | None = None,
         variance: str | VarianceTerm | None = None,
-        **options: Any,
+        **options: Unpack[LossOptions],
     ) -> None:
         super().__init__(data, features, prior, **options)
         if self.gamma == 1:

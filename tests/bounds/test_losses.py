@@ -81,6 +81,21 @@ def test_dense_and_sparse_features_agree_in_any_precision(build):
     torch.testing.assert_close(dense.terms(posterior.float()), sparse, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_a_gpu_gives_the_same_descent(build, covariance):
+    def value(loss, device):
+        posterior = pacrl.GaussianPosterior(PRIOR, covariance=covariance).to(device)
+        assert loss(posterior, [0, 5]).device.type == device
+        found = pacrl.descend(loss, posterior, steps=3).value
+        return loss.certify(posterior).certificate.value_error if loss.proved else found
+
+    loss = build(DATA, FEATURES, PRIOR)
+    expected = pytest.approx(value(loss, "cpu"), rel=1e-6)
+    assert value(loss.to("cuda"), "cuda") == expected
+    assert value(build(DATA.to("cuda"), FEATURES, PRIOR), "cuda") == expected
+
+
 def test_kl_is_taken_from_the_losses_own_prior(build):
     peeked = pacrl.GaussianPosterior(pacrl.GaussianPrior(PRIOR.mean + 0.4, std=0.4))
     assert peeked.kl().item() == pytest.approx(0, abs=1e-12)
