@@ -1,13 +1,14 @@
-"""The feature maps that `choose_features` fits to a sample. Both accept any observation."""
+"""The feature maps that `choose_features` fits to a sample. They accept any observation."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.hashing import hash_ids
 from .base import FeatureMap, as_points
 from .rows import DenseRows, SparseRows
+from .saveable import Saveable
 
 
 class StateTable(FeatureMap, name="state_table"):
@@ -42,40 +43,94 @@ class StateTable(FeatureMap, name="state_table"):
         return torch.cat([scaled, scaled.mean(0, keepdim=True)])
 
 
-class SoftClusters(FeatureMap, name="soft_clusters"):
-    """How much an observation belongs to each of d clusters; the shares add up to 1.
+class Standardiser(nn.Module, Saveable, name="standardiser"):
+    """Brings each coordinate to mean 0 and variance 1, after pulling in its outliers.
 
-    An observation x is held in the box from `low` to `high` and mapped to z = (x - mean) @
-    projection. Its share in the cluster at c is proportional to exp(-‖z - c‖²/2).
+    With x held between `low` and `high`, that is (asinh((x - origin)/reach) - mean)/spread.
     """
 
-    low: Tensor
-    high: Tensor
-    mean: Tensor
-    projection: Tensor
-    points: Tensor
+    table: Tensor
 
-    def __init__(
-        self, low: Tensor, high: Tensor, mean: Tensor, projection: Tensor, points: Tensor
-    ) -> None:
-        super().__init__(len(points))
-        parts = {"low": low, "high": high, "mean": mean, "projection": projection, "points": points}
-        for name, part in parts.items():
-            self.register_buffer(name, part.double())
+    def __init__(self, table: Tensor) -> None:
+        """`table` is (6, k): low, high, origin, reach, mean and spread."""
+        super().__init__()
+        self.register_buffer("table", table.double())
 
     def arguments(self) -> dict[str, Any]:
-        return dict(self.named_buffers())
+        return {"table": self.table}
+
+    def forward(self, observations: Tensor) -> Tensor:
+        low, high, origin, reach, mean, spread = self.table.to(observations.device)
+        points = as_points(observations, len(low)).clamp(low, high)
+        return (((points - origin) / reach).asinh_() - mean) / spread
+
+
+class SmoothMixture(FeatureMap, name="smooth_mixture"):
+    """Four kinds of feature of a standardised observation y, side by side.
+
+    - Clusters, for interactions: shares in proportion to exp(-‖y @ metric - c‖²/2), for each row c
+      of `points`. They add up to 1.
+    - Directions, y @ `directions`, which work in any dimension.
+    - Waves, for the effect of one coordinate among many: the sine and cosine of `harmonics`
+      multiples of each.
+    - Levels, for coordinates that are labels: for each (coordinate, value) in `levels`, whether
+      the observation has that value there.
+    """
+
+    FREQUENCY = 0.6  # the slowest wave spans about five deviations each way
+    WEIGHT = 0.15  # of the other kinds, beside the clusters' shares
+
+    metric: Tensor
+    points: Tensor
+    directions: Tensor
+    levels: Tensor
+
+    def __init__(
+        self,
+        standardise: Standardiser,
+        metric: Tensor,
+        points: Tensor,
+        directions: Tensor,
+        harmonics: int,
+        levels: Tensor,
+    ) -> None:
+        waves = 2 * harmonics * len(metric)
+        super().__init__(len(points) + directions.shape[1] + waves + len(levels))
+        self.standardise, self.harmonics = standardise, harmonics
+        parts = {"metric": metric, "points": points, "directions": directions, "levels": levels}
+        for name, part in parts.items():
+            self.register_buffer(name, part.double().contiguous())
+
+    def arguments(self) -> dict[str, Any]:
+        buffers = dict(self.named_buffers(recurse=False))
+        return {"standardise": self.standardise, **buffers, "harmonics": self.harmonics}
 
     def encode(self, observations: Tensor) -> DenseRows:
-        low, high, mean, projection, points = (p.to(observations.device) for p in self.buffers())
-        located = (as_points(observations, len(low)).clamp(low, high) - mean) @ projection
-        closeness = torch.addmm(-0.5 * points.square().sum(1), located, points.T)
-        return DenseRows(closeness.softmax(1))
+        standard = self.standardise(observations)
+        metric, points, directions, levels = (
+            part.to(standard.device) for part in self.buffers(recurse=False)
+        )
+        closeness = torch.addmm(-0.5 * points.square().sum(1), standard @ metric, points.T)
+        # Products of subnormal numbers are slow.
+        closeness = closeness.sub_(closeness.amax(1, keepdim=True)).clamp_(min=-100).exp_()
+        parts = [
+            closeness.div_(closeness.sum(1, keepdim=True)),
+            standard @ (self.WEIGHT * directions),
+        ]
+        for harmonic in range(1, self.harmonics + 1):
+            angles = standard * (self.FREQUENCY * harmonic)
+            parts += [wave(angles) * (self.WEIGHT / harmonic) for wave in (torch.sin, torch.cos)]
+        labels = as_points(observations, len(metric))[:, levels[:, 0].long()]
+        parts.append((labels == levels[:, 1]).double() * self.WEIGHT)
+        return DenseRows(torch.cat(parts, 1))
 
     @property
     def centres(self) -> Tensor:
-        shifted = self.points - self.points.amin(0)
-        return shifted / shifted.max().clamp(min=1)
+        # The other kinds lie nowhere, so each feature gets a place of its own near the middle.
+        points = self.points - self.points.mean(0)
+        points = points / points.norm(dim=1).mean().clamp(min=1e-12)
+        others = 0.3 * torch.eye(self.size - len(points)).to(points)
+        return torch.block_diag(points, others) / 3
 
 
 def row_keys(points: Tensor) -> Tensor:
