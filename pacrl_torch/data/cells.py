@@ -180,7 +180,7 @@ class Cells:
         if self._decimal:
             return self._decimal
         values = self.columns[name].values
-        marked = next((cell for cell in values if NUMBER.fullmatch(cell) and _marked(cell)), None)
+        marked = next((cell for cell in values if _marked(cell) and NUMBER.fullmatch(cell)), None)
         if marked is None:
             return "."
         for names in ([name], [other for other in self.columns if other not in self._verbatim]):

@@ -67,7 +67,7 @@ def stream(
 
 
 class ParquetStream(TransitionStream):
-    """What `stream` returns. Its attributes are those of `Logs`, and cover all processes."""
+    """What `stream` returns. Its attributes are those of `Logs`; `report` covers all processes."""
 
     report: Report
     vocabulary: Vocabulary | None = None
@@ -97,7 +97,7 @@ class ParquetStream(TransitionStream):
             self.close()
             raise ValueError(faults[0])
         self.report = reduce(add, outcomes)
-        self.lost_episodes = self.report.lost_episodes
+        self.lost_episodes = outcomes[self.rank].lost_episodes
 
     def __len__(self) -> int:
         """The number of transitions, over all processes."""

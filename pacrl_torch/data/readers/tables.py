@@ -159,7 +159,7 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
 
     def read(name: str, verbatim: bool) -> Column:
         column = relation.project(f"coalesce({cells[names.index(name)]}, '') AS cell")
-        return _text(column) if verbatim else _numbers_or_text(column, separator)
+        return _integers_or_text(column) if verbatim else _numbers_or_text(column, separator)
 
     return Sheet("CSV", names, read, notes=notes, separator=separator)
 
@@ -189,8 +189,16 @@ def _header(path: Path, mapping: ColumnMap) -> tuple[int, str, list[str]]:
     return max(candidates, key=merit)
 
 
+def _integers_or_text(column: DuckDBPyRelation) -> Column:
+    """Integers only if nothing is lost: 007 is not 7."""
+    if column.filter("try_cast(cell AS BIGINT)::VARCHAR IS DISTINCT FROM cell").limit(1).fetchall():
+        return _text(column)
+    return _filled(column.project("cell::BIGINT AS cell"))
+
+
 def _numbers_or_text(column: DuckDBPyRelation, separator: str) -> Column:
-    numbers = _filled(column.project("try_cast(cell AS DOUBLE) AS cell"))
+    truth = "CASE lower(cell) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
+    numbers = _filled(column.project(f"coalesce(try_cast(cell AS DOUBLE), {truth}) AS cell"))
     if numbers.blank.any():
         return _text(column)
     if separator != ",":
