@@ -14,6 +14,12 @@ from .data.loading import load as load
 from .data.source import TransitionStream as TransitionStream
 from .data.streaming import stream as stream
 from .data.transitions import Transitions as Transitions
+from .domains.base import Domain as Domain
+from .domains.epilepsy import EpilepsySurrogate as EpilepsySurrogate
+from .domains.epilepsy_recorded import RecordedEpilepsy as RecordedEpilepsy
+from .domains.finite import FiniteMDP as FiniteMDP
+from .domains.mountain_car import MountainCar as MountainCar
+from .domains.priors import source_prior as source_prior
 from .evaluation.certify import certify as certify
 from .evaluation.descent import descend as descend
 from .evaluation.evaluate import evaluate as evaluate
