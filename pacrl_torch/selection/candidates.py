@@ -16,7 +16,7 @@ Candidate = Any
 # A callable or module, or its output at the next observations: (n,) actions or (n, actions) odds.
 Policy = Any
 
-BATCH_ROWS = 8192
+BATCH_ROWS = 4096  # batches are even, so none is a lone row, which NumPy would take for a scalar
 
 
 def action_values(candidate: Candidate, data: Transitions) -> tuple[Tensor, Tensor]:
@@ -45,10 +45,12 @@ def call(function: Callable[[Tensor], Any] | Any, observations: Tensor) -> Tenso
         return _look_up(as_array(function).to(observations.device), observations)
     outputs = []
     with torch.no_grad(), _evaluation_mode(function):
-        for batch in observations.split(BATCH_ROWS):
+        for batch in observations.tensor_split(max(len(observations) // BATCH_ROWS, 1)):
             output = call_on(function, batch.clone())  # a copy, in case it is overwritten
             if output.shape[:1] != batch.shape[:1]:
-                raise ValueError(f"it gave shape {tuple(output.shape)} for {len(batch)} rows")
+                raise ValueError(
+                    f"the function gave shape {tuple(output.shape)} for {len(batch)} rows"
+                )
             outputs.append(output)
     return torch.cat(outputs)
 

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+import pacrl_torch as pacrl
+from pacrl_torch.selection import rivals
+from pacrl_torch.selection.sample import measure
+
+
+@pytest.fixture(scope="module")
+def sample(world):
+    tables = [world.tables[0], world.tables[2], world.tables[3], 1e5 * world.tables[0]]
+    return measure(tables, world.data[:300], gamma=0.9)[0]
+
+
+def test_td_error(world, sample):
+    data, table = sample.data, world.tables[0]
+    values = table[data.observations[:, 0], data.actions]
+    backups = data.rewards.numpy() + 0.9 * table[data.next_observations[:, 0]].max(1)
+    assert rivals.td_error(sample)[0] == pytest.approx(np.mean((values - backups) ** 2))
+
+
+def test_bvft_against_a_loop_over_bins(sample):
+    q, y, widths = sample.values.numpy(), sample.backups.numpy(), (0.3, 0.05)
+    scale, expected = np.sort(np.ptp(q, axis=0))[1], np.zeros((2, 4, 4))
+    for w, i, j in np.ndindex(expected.shape):
+        bins = np.floor((q - q.min(0)) / (widths[w] * scale))[:, [i, j]]
+        means = np.array([y[(bins == row).all(1), i].mean() for row in bins])
+        expected[w, i, j] = np.sqrt(np.mean((q[:, i] - means) ** 2))
+    np.testing.assert_allclose(rivals.bvft(sample, widths), expected.max(2).min(0), rtol=1e-8)
+
+
+def test_lstd_tournament_against_its_formula(sample):
+    q, d, expected = sample.values.numpy(), sample.residuals.numpy(), np.zeros((4, 4))
+    for i, j in np.ndindex(4, 4):
+        test = q[:, i] if i == j else q[:, i] - q[:, j]
+        expected[i, j] = abs(np.mean(test * d[:, i])) / test.std()
+    np.testing.assert_allclose(rivals.lstd_tournament(sample), expected.max(1))
+
+
+def test_sbv_keeps_the_regressor_that_predicts_the_backup_best(sample):
+    held = torch.arange(300) >= 200
+    covariates, good = sample.covariates(values=False), pacrl.Ridge()
+    fits = good.fit(covariates[~held], sample.backups[~held])(covariates[held])
+    scores = rivals.sbv(sample, held, [pacrl.Ridge(penalty=1e9), good])
+    assert torch.allclose(scores, (fits - sample.values[held]).square().mean(0))
+
+
+@pytest.mark.parametrize("selector", ["td_error", "sbv", "bvft", "lstd_tournament"])
+def test_each_rival_solves_an_easy_problem(world, selector):
+    tables = [world.tables[k] for k in (0, 1, 2, 2)]
+    choice = pacrl.select(tables, world.data, gamma=0.9, selector=selector)
+    assert choice.tied == [2, 3] and choice.scores.isfinite().all()
