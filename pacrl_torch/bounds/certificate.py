@@ -26,11 +26,12 @@ class Certificate:
     Attributes:
         value_error: bounds the mean squared error under the distribution of first states.
         policy_value: (low, high) for the mean of V^π under that distribution.
-        visited_error: bounds the mean squared error over all visited states.
+        visited_error: bounds the mean squared error over visited states.
         bellman_residual: bounds the mean squared one-step Bellman residual over visited states.
         trivial: the squared error that guessing the middle of the range never exceeds.
         terms: named parts that add up to ``value_error``.
         units, horizon: the independent units that were bet on, and their window (None: all steps).
+        visited_steps: how many of each episode's first steps count as visited.
     """
 
     delta: float
@@ -44,6 +45,7 @@ class Certificate:
     terms: dict[str, float] = field(default_factory=dict)
     units: int | None = None
     horizon: int | None = None
+    visited_steps: int | None = None
 
     @property
     def vacuous(self) -> bool | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..bellman.windows import Windows
+from ..data.hashing import hash_ids
 from ..data.ranges import ReturnRange
 
 PAIRINGS = 4  # each rollout of a group is multiplied with this many others
@@ -56,18 +57,21 @@ def stationary_loss(
     return torch.where(cut.complete & (cut.discounts > 0), loss, worst)
 
 
-def paired_loss(values: Tensor, lowest: Tensor, highest: Tensor, leads: Tensor) -> Tensor:
+def paired_loss(values: Tensor, lowest: Tensor, highest: Tensor, units: Tensor) -> Tensor:
     """For each rollout, the largest product of its residual with those of others in its group.
 
     Independent rollouts share no noise, so the product's mean holds no variance of the return.
-    A rollout that is alone pairs with itself. ``leads`` marks the first rollout of each group.
+    A rollout that is alone pairs with itself. ``units`` names the groups, which are adjacent.
     """
-    group = leads.cumsum(0) - 1
-    first, size = leads.nonzero()[group, 0], group.bincount()[group]
+    _, group, sizes = units.unique_consecutive(return_inverse=True, return_counts=True)
+    first, size = (sizes.cumsum(0) - sizes)[group], sizes[group]
     rank = torch.arange(len(group), device=group.device) - first
-    residuals = torch.stack([values - lowest, values - highest])
+    # Logs may list a group's rollouts by outcome, so neighbours are taken in a random order.
+    order = hash_ids(units, rank).argsort()
+    order = order[group[order].argsort(stable=True)]
+    residuals = torch.stack([values - lowest, values - highest])[:, order]
     total = torch.zeros_like(values)
     for offset in range(PAIRINGS):
         partner = first + (rank + 1 + offset % (size - 1).clamp(min=1)) % size
-        total = total + (residuals[:, None] * residuals[None, :, partner]).amax((0, 1))
+        total.index_add_(0, order, (residuals[:, None] * residuals[None, :, partner]).amax((0, 1)))
     return total / PAIRINGS

@@ -1,6 +1,5 @@
 """The value functions that results return. Each is exactly the function that is certified."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from ..features.base import FeatureMap, call_on
 from ..features.discrete import as_indices
 from ..features.rows import Rows
 from ..features.saveable import Saveable
+from ..posteriors.clipped import clipped_normal
 
 
 class ValueFunction(Saveable):
@@ -55,15 +55,8 @@ class PosteriorValue(ValueFunction, name="posterior"):
     def _of(self, rows: Rows, device: torch.device) -> Tensor:
         centre, scale = rows @ self.mean.to(device), self.scale.to(device)
         variance = rows.squared() @ scale**2 if scale.ndim == 1 else rows.quadratic(scale @ scale.T)
-        spread = variance.clamp(min=1e-200).sqrt()
-
-        def overshoot(margin: Tensor) -> Tensor:  # E max(noise - margin, 0)
-            z = margin.abs() / spread
-            density = (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
-            return spread * density - margin.abs() * torch.special.ndtr(-z)
-
-        pushed = overshoot(centre - self.limits.low) - overshoot(self.limits.high - centre)
-        return self.limits.clip(self.limits.clip(centre) + pushed)
+        limits = self.limits
+        return limits.clip(clipped_normal(centre, variance, limits.low, limits.high).mean)
 
 
 @dataclass

@@ -19,6 +19,7 @@ class TransitionStream(ABC):
 
     vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
+    last_steps_dropped: bool = False
 
     @abstractmethod
     def __iter__(self) -> Iterator[Transitions]:

@@ -41,6 +41,8 @@ class Transitions:
         vocabulary: the names of text-valued states, where a file had them.
         lost_episodes: episodes that a file began but that hold no whole transition. A certificate
             counts them at their worst, since leaving them out would bias the first states.
+        last_steps_dropped: whether truncated episodes lost their last step, for want of a final
+            observation. Claims about visited states count that step at its worst.
     """
 
     observations: Tensor
@@ -53,6 +55,7 @@ class Transitions:
     group_ids: Tensor | None
     vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
+    last_steps_dropped: bool = False
 
     def __init__(
         self,
@@ -119,6 +122,7 @@ class Transitions:
             raise ValueError("The parts code their text states differently. Load them together.")
         whole = parts[0]._map(lambda name: torch.cat([getattr(part, name) for part in parts]))
         whole.lost_episodes = sum(part.lost_episodes for part in parts)
+        whole.last_steps_dropped = any(part.last_steps_dropped for part in parts)
         return whole
 
     def _map(self, field: Callable[[str], Tensor]) -> "Transitions":
@@ -127,6 +131,7 @@ class Transitions:
         for name in FIELDS:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
         mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
+        mapped.last_steps_dropped = self.last_steps_dropped
         return mapped
 
 

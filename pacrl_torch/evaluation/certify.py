@@ -57,16 +57,16 @@ def certify(
     if not callable(value_function):
         raise ValueError("certify takes the value function first, and then the data.")
     folds = split(data, asked, seed=seed, device=device, pilot=True)
-    value_function = frozen(value_function)
+    value_function = frozen(value_function, folds.probe, "value_function")
     target = None
     if policy is not None:
         actions = call_on(value_function, folds.example.data.observations).shape[1:].numel()
-        target = TargetPolicy(frozen(policy), actions)
+        target = TargetPolicy(frozen(policy, folds.probe, "policy"), actions)
     function = GivenValue(value_function, asked.limits, None if target is None else target.actions)
     certificate = refusal(folds)
     if certificate is None:
         held_out = HeldOut(folds, {1: function}, target, valid=bool(folds.census.units[1] > 0))
-        certificate = held_out.certificate(fixed="the function and the seed were")
+        certificate = held_out.certificate(fixed="the function")
     estimate = folds.mean_at_first_states(partial(state_values, function, target))
     return Result(
         function, certificate, estimate, policy=target, vocabulary=folds.source.vocabulary

@@ -69,21 +69,28 @@ class Claims:
             declared=(assumptions,) if isinstance(assumptions, str) else tuple(assumptions),
         )
 
-    def assumptions(self, *, paired: bool, joined: int, fixed: str) -> tuple[str, ...]:
-        """All that the certificate takes on trust. ``fixed`` names what must not know the data."""
+    def assumptions(
+        self, *, paired: bool, joined: int, fixed: str, steps: int | None
+    ) -> tuple[str, ...]:
+        """All that the certificate takes on trust.
+
+        ``fixed`` names what must not know the data, and ``steps`` caps the visited states.
+        """
         assert self.limits is not None
-        lines = [
-            "one Markov policy logged all the data, and the observations are Markov states",
-            f"the return from every reachable state is in [{self.limits.low:g}, "
-            f"{self.limits.high:g}]",
-            f"{fixed} chosen without these data",
-        ]
+        whose, policy = "the return from every reachable state", ""
         if self.off_policy:
-            lines[0] = "the observations are Markov states, and the logged actions were taken"
+            whose, policy = "the target policy's return after any action", ", the target policy"
+        lines = [
+            "the observations are Markov states",
+            f"{whose} is in [{self.limits.low:g}, {self.limits.high:g}]",
+            f"{fixed}{policy}, the options and the amount of data were fixed without these data",
+        ]
+        if not self.off_policy or self.forgetting_time is not None:
+            lines[0] += ", and one Markov policy logged all the data"
         if self.forgetting_time is not None:
             lines.append(
-                f"the chain's forgetting time is at most {self.forgetting_time:g}, and its length "
-                "was fixed beforehand; first states mean its stationary distribution"
+                f"the trajectories are independent runs of a chain with forgetting time at most "
+                f"{self.forgetting_time:g}; first states mean its stationary distribution"
             )
         else:
             units = "groups" if paired else "trajectories"
@@ -91,15 +98,21 @@ class Claims:
             if self.stationary and not self.off_policy:
                 lines.append("first states are stationary, or the visitation of complete episodes")
         if paired:
-            lines.append("a group's rollouts are independent given their first state")
+            lines.append(
+                "a group's rollouts are independent given their first state, and their number "
+                "did not depend on their outcomes"
+            )
         if joined:
             lines.append("an episode that starts where a truncated one stopped continues it")
-        if self.deltas.keys() & {"visited_error", "bellman_residual"}:
-            lines.append("whether a step was logged depended only on what came before it")
+        if steps is not None:
+            lines.append(
+                f"visited states mean each episode's first {steps} steps, and whether a step was "
+                "logged did not depend on its outcome or on anything later"
+            )
         if self.concentrability is not None:
             lines.append(
-                "the target policy's discounted occupancy is at most "
-                f"{self.concentrability:g} times the logged distribution of states and actions"
+                f"the target policy's discounted occupancy is at most {self.concentrability:g} "
+                "times the distribution of visited states and actions"
             )
         return (*lines, *self.declared)
 

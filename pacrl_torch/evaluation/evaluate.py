@@ -103,7 +103,7 @@ def evaluate(
     )
     folds = split(data, asked, seed=seed, device=device, pilot=False)
     learner = Learner(folds, features, prior, policy, structure, on_step)
-    certificate, fixed = refusal(folds), "the features, the prior and the seed were"
+    certificate, fixed = refusal(folds), "the features, the prior"
     if certificate is not None or too_few_units(folds):
         if certificate is not None:
             _ = folds.census
@@ -199,9 +199,11 @@ class Learner:
             features = self.priors[0].features
             if features is None:
                 raise ValueError("The prior's weights need their features. Pass features too.")
-        states = folds.example.data.observations
-        self.features = None if features is None else as_features(frozen(features), states)
-        policy = None if policy is None else frozen(policy)
+        states = folds.probe
+        self.features = (
+            None if features is None else as_features(frozen(features, states, "features"), states)
+        )
+        policy = None if policy is None else frozen(policy, states, "policy")
         self.policy = None if policy is None else TargetPolicy(policy, self._actions(policy))
         if self.features is not None:
             self.features = self._with_actions(self.features)

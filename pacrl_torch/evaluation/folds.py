@@ -27,6 +27,7 @@ class InMemory(TransitionStream):
 
     def __init__(self, data: Transitions) -> None:
         self.data, self.vocabulary, self.lost_episodes = data, data.vocabulary, data.lost_episodes
+        self.last_steps_dropped = data.last_steps_dropped
 
     def __iter__(self) -> Iterator[Transitions]:
         yield self.data
@@ -76,7 +77,7 @@ class Folds:
         self._parts: dict[int, list[Episodes]] = {}
         self.unknown, self.joined, self._ambiguous = first.unknown, first.joined, first.ambiguous
         self.example = first.cut(first.starts[:1], first.lengths[:1].clamp(max=2), first.units[:1])
-        self.device = first.starts.device
+        self.device, self.probe = first.starts.device, first.data.observations[:256]
         if claims.off_policy and first.data.actions is None:
             raise ValueError("A target policy needs the logged actions. Pass actions in the data.")
 
@@ -123,6 +124,12 @@ class Folds:
         here = self.source.lost_episodes + self._ambiguous
         count = int(self.total(torch.tensor(float(here), dtype=torch.float64, device=self.device)))
         return self.blocks(torch.arange(count, device=self.device) - 2**62)
+
+    @cached_property
+    def dropped(self) -> bool:
+        """Whether a file's truncated episodes lost their last step; windows never reach it."""
+        here = torch.tensor(float(self.source.last_steps_dropped), device=self.device)
+        return bool(self.total(here.double())) and not self.drift
 
     @cached_property
     def census(self) -> Census:

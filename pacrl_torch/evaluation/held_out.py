@@ -56,7 +56,7 @@ class HeldOut:
         counts = census.units[list(folds.tested)]
         self.units = counts.sum()
         # The cap is read off the data, so each power of two has its own part of δ.
-        doublings = (census.longest - 1).bit_length()
+        doublings = (census.longest + folds.dropped - 1).bit_length()
         self.cap_share, cap = 1 / ((doublings + 1) * (doublings + 2)), 2**doublings
         if folds.drift:  # windows of one length, fixed beforehand
             self.cap_share, cap = 1.0, census.longest
@@ -70,6 +70,7 @@ class HeldOut:
                 horizon=folds.horizon(fold, floor),
                 paired=bool(census.episodes[1 - fold] > 1.5 * census.units[1 - fold]),
                 cap=cap,
+                dropped=folds.dropped,
             )
             for fold, function in functions.items()
         }
@@ -85,10 +86,15 @@ class HeldOut:
         claims, census = self.claims, self.folds.census
         wager = self.wagers[self.folds.tested[0]]
         paired = bool((census.episodes > census.units).any())
+        per_step = claims.deltas.keys() & {"visited_error", "bellman_residual"}
+        steps = wager.cap if per_step and not self.folds.drift else None
         stated = Certificate(
             claims.delta,
             trivial=self.largest / 4,
-            assumptions=claims.assumptions(paired=paired, joined=self.folds.joined, fixed=fixed),
+            assumptions=claims.assumptions(
+                paired=paired, joined=self.folds.joined, fixed=fixed, steps=steps
+            ),
+            visited_steps=steps,
             units=int(self.units),
             horizon=wager.horizon,
         )

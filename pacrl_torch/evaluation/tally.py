@@ -24,6 +24,7 @@ class Wager:
     Attributes:
         paired: whether rollouts of a group are multiplied.
         cap: H, the most steps of an episode that count as visited.
+        dropped: whether truncated episodes had one more step, which then counts at its worst.
     """
 
     function: ValueFunction
@@ -33,6 +34,7 @@ class Wager:
     horizon: int | None
     paired: bool
     cap: int
+    dropped: bool
 
     @property
     def decay(self) -> float:
@@ -87,8 +89,9 @@ class Wager:
         for name, losses in self._step_losses(episodes, to_go).items():
             counted = torch.where(episodes.steps < self.cap, losses / width**2, 0)
             totals = counted.new_zeros(len(episodes)).index_add_(0, episodes.owner, counted)
-            sums[name] = power_sums(episodes.mean_by_unit(totals) / self.cap)
-            steps = episodes.lengths.clamp(max=self.cap).double()
+            unseen = self.dropped & ~episodes.terminated
+            sums[name] = power_sums(episodes.mean_by_unit(totals + unseen) / self.cap)
+            steps = (episodes.lengths + unseen).clamp(max=self.cap).double()
             sums["exposure"] = episodes.mean_by_unit(steps).sum() / self.cap
         return sums
 
@@ -103,7 +106,7 @@ class Wager:
             ends = self.function(data.next_observations[cut.last])
             targets = unit_losses.possible_targets(cut, ends, limits)
         if self.paired:
-            possible, losses = targets, unit_losses.paired_loss(values, *targets, episodes.leads)
+            possible, losses = targets, unit_losses.paired_loss(values, *targets, episodes.units)
         elif self.bootstraps:
             losses = unit_losses.stationary_loss(values, ends, cut, limits, self.decay)
         else:
@@ -149,11 +152,14 @@ def tally(folds: Folds, wagers: dict[int, Wager]) -> dict[tuple[int, int], Sums]
         for tested, wager in wagers.items():
             for name, part in wager.sums(episodes, blocks).items():
                 found[tested, fold][name] += part
-    for (_, fold), sums in found.items():
+    for (tested, fold), sums in found.items():
         lost = folds.lost[folds.fold_of(folds.lost) == fold]
         worst = torch.ones_like(lost, dtype=torch.float64)
         extra = {"value_error": power_sums(worst), "tails": worst.sum()}
         extra["returns"] = extra["anchors"] = interval_sums(1 - worst, worst, lost, BLOCKS)
+        step = worst / wagers[tested].cap  # a lost episode had one step
+        extra["visited_error"] = extra["bellman_residual"] = power_sums(step)
+        extra["exposure"] = step.sum()
         for name, part in sums.items():
             sums[name] = folds.total(part) + extra.get(name, 0)
     return found

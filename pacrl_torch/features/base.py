@@ -106,15 +106,35 @@ def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
     return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
 
 
-def frozen(function: Function) -> Function:
-    """A module's copy in evaluation mode, so that dropout or later training cannot change it.
+def frozen(function: Function, states: Tensor, name: str) -> Function:
+    """A user's callable as a fixed function of one state, which every certificate needs.
 
-    Batch statistics would also let one unit's value depend on the others. Other callables are
-    returned as they are.
+    A module is copied in evaluation mode, so that dropout or later training cannot change it.
     """
-    if not isinstance(function, nn.Module):
-        return function
-    return copy.deepcopy(function).eval().requires_grad_(False)
+    if not callable(function):
+        raise ValueError(
+            f"{name} is a {type(function).__name__}. Pass a function of (n, ...) observations."
+        )
+    if isinstance(function, nn.Module):
+        function = copy.deepcopy(function).eval().requires_grad_(False)
+    require_fixed(function, states, name)
+    return function
+
+
+def require_fixed(function: Callable[[Tensor], Any], states: Tensor, name: str) -> None:
+    """Refuse a callable whose output for some of ``states`` is random, or depends on the others."""
+    half = max(len(states) // 2, 2)
+    among, alone = (torch.atleast_1d(call_on(function, part)) for part in (states, states[:half]))
+    if len(among) != len(states) or alone.shape != among[:half].shape:
+        raise ValueError(
+            f"{name} gave shape {tuple(among.shape)} for {len(states)} observations. Return one "
+            "row of the same width for each."
+        )
+    if (alone - among[:half]).abs().max() > 1e-4 * among.abs().max():
+        raise ValueError(
+            f"The output of {name} for one state changes from call to call. Remove sampling, "
+            "dropout and batch statistics; a random policy should return its probabilities."
+        )
 
 
 def as_features(features: Callable[[Tensor], Any], example: Tensor) -> FeatureMap:

@@ -39,8 +39,8 @@ def test_the_stationary_loss_is_the_maximum_that_it_claims(value, end, reward, d
 
 def test_paired_losses_take_the_worst_corners_within_each_group():
     lowest, highest = double(0.0, 0.6, 0.1), double(0.2, 0.9, 0.7)
-    leads = torch.tensor([True, False, True])
-    losses = unit_losses.paired_loss(double(0.5, 0.5, 0.5), lowest, highest, leads)
+    units = torch.tensor([7, 7, 9])
+    losses = unit_losses.paired_loss(double(0.5, 0.5, 0.5), lowest, highest, units)
     assert losses.tolist() == pytest.approx([0.3 * -0.1, 0.3 * -0.1, 0.4**2])
 
 
