@@ -86,9 +86,12 @@ def estimate(
         missed = column_means(products).clamp_min(0)
         influence = products.mul_(2.0 * (missed > 0)).addcmul_(fits, misses, value=2)
     else:
-        # Here d² - fit² is all error, but for reward noise, which every candidate shares.
-        remainder = residuals.square().sub_(squares)
-        influence = torch.where(exact[:, None], remainder, products)
+        # A predictable row's miss is all error, but for reward noise, which all candidates share.
+        # With the cross term, e + b̄ is the TD error where every row is predictable. Rare jumps
+        # pull the fit away from the other rows, and that offset is no error.
+        offset = exact.double() @ misses / exact.sum().clamp_min(1) - column_means(misses)
+        influence = torch.where(exact[:, None], (misses - offset).square_(), products)
+        influence.addcmul_(fits, misses, value=2)
         missed = column_means(influence)
         noise = reward_noise(sample.data, states, next_states) * float(exact.double().mean())
         missed = (missed - min(noise, max(float(missed.min()), 0))).maximum(-distances)

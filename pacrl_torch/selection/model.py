@@ -71,7 +71,7 @@ class LearntModel:
             cells = torch.where((self._keys[own] == keys)[:, None], own[:, None], cells)
             weights = (shares[rows] / len(ranks)).repeat_interleave(len(ranks))
             index = rows.repeat_interleave(len(ranks)).numpy(), cells.flatten().numpy()
-            matrix += csr_array((weights.numpy(), index), shape=matrix.shape)
+            matrix = matrix + csr_array((weights.numpy(), index), shape=matrix.shape)
         return matrix
 
 

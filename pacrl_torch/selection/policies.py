@@ -160,5 +160,5 @@ def _named_features(
         return {name: each for name, each in ladder.items() if each.size * actions <= MAX_UNKNOWNS}
     if isinstance(features, Mapping):
         return features
-    listed = [features] if callable(features) else features
+    listed: Any = [features] if callable(features) else features
     return {f"features {k}": each for k, each in enumerate(listed)}

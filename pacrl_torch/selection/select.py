@@ -172,12 +172,13 @@ def select(
     )
 
 
-def check_data(data: Transitions) -> None:
+def check_data(data: object) -> Transitions:
     """Refuse a stream, or too few rows to split."""
     if not isinstance(data, Transitions):
         raise ValueError(f"data must be Transitions, as from load(), not {type(data).__name__}.")
     if len(data) < FEWEST_ROWS:
         raise ValueError(f"Selection needs at least {FEWEST_ROWS} transitions; got {len(data)}.")
+    return data
 
 
 def _check_options(

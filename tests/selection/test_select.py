@@ -248,3 +248,21 @@ def test_unsuitable_data_is_refused(world):
         select(world.tables, rebuilt(world.data, actions=None))
     with pytest.raises(ValueError, match="at least 10"):
         select(world.tables, world.data[:5])
+
+
+@pytest.mark.parametrize(("slip", "hazard"), [(0.1, 0.0), (0.0, 0.05)])
+def test_rare_chance_in_smooth_dynamics_is_noise_not_error(slip, hazard):
+    generator = np.random.default_rng(0)
+    states, draws = generator.random(6000), generator.random(6000)
+    data = pacrl.Transitions(
+        observations=states,
+        next_observations=states + np.where(draws < slip, -0.3, 0.1),
+        rewards=states,
+        terminations=draws < hazard,
+        episode_ids=np.arange(6000),
+    )
+    shifts, mean_step = np.array([0.0, 3.0, 6.0, 9.0]), 0.1 - 0.4 * slip
+    choice = select([lambda x, shift=shift: 10 * x + shift for shift in shifts], data)
+    values = 10 * states[:, None] + shifts
+    gaps = states[:, None] + 0.9 * (1 - hazard) * (values + 10 * mean_step) - values
+    np.testing.assert_allclose(choice.scores, (gaps**2).mean(0), atol=0.03, rtol=0.15)

@@ -1,7 +1,7 @@
 """The command behind ``scripts/selection.py``."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -12,7 +12,7 @@ from .speed import regressors, speed
 from .theory import adaptivity, policy_selection
 
 RUNS = {"regret": 20, "speed": 3, "regressors": 3, "adaptivity": 10, "policies": 20}
-TABLES = {
+TABLES: dict[str, Callable[[int], str]] = {
     "speed": speed,
     "regressors": regressors,
     "adaptivity": adaptivity,

@@ -44,7 +44,10 @@ def trial(family: str, seed: int, *, sizes: Sequence[int] = SIZES) -> Record:
     odds = None if problem.policy is None else call(problem.policy, data.next_observations)
     for size in sizes:
         pairs = [(current[:size], following[:size]) for current, following in arrays]
-        common = {"gamma": domain.gamma, "policy": None if odds is None else odds[:size]}
+        common: dict[str, Any] = {
+            "gamma": domain.gamma,
+            "policy": None if odds is None else odds[:size],
+        }
         choices = {
             name: select(pairs, data[:size], seed=seed, **common, **options)
             for name, options in METHODS.items()

@@ -41,7 +41,15 @@ def speed(repeats: int, sizes: tuple[int, ...] = (12_500, 50_000, 200_000)) -> s
 
 def regressors(seeds: int, rows: int = 4_000) -> str:
     """Each regressor's regret, in % of the median candidate's error, and its CPU seconds."""
-    methods = [None, ValueRidge(), Ridge(), RandomFourier(), NearestNeighbours(), Trees(), MLP()]
+    methods: list[Any] = [
+        None,
+        ValueRidge(),
+        Ridge(),
+        RandomFourier(),
+        NearestNeighbours(),
+        Trees(),
+        MLP(),
+    ]
     methods.append(PosteriorRegressor())
     families = ("noisy_grid", "random_mdp", "gusty_car")
     regrets, seconds = np.zeros((len(methods), len(families))), np.zeros(len(methods))

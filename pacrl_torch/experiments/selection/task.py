@@ -43,9 +43,7 @@ def run(
     simulated = isinstance(domain, Domain)
     behaviour = Exploring(domain, epsilon=exploration) if simulated else domain
     regressor = build(config, "regressor")
-    data = load_data(config, behaviour)
-    check_data(data)
-    assert isinstance(data, Transitions)
+    data = check_data(load_data(config, behaviour))
     pool: dict[str, Any]
     if candidates is None:
         training, data = hold_out(data, fraction=held_out, seed=config.seed)
@@ -67,8 +65,7 @@ def run(
     )
     record, summary, truth = choice.to_dict(), str(choice), None
     if simulated and true_rows > 0 and candidates is None:
-        probe = load_data(config, behaviour, seed=config.seed + 2**32)
-        assert isinstance(probe, Transitions)
+        probe = check_data(load_data(config, behaviour, seed=config.seed + 2**32))
         truth = true_bellman_errors(list(pool.values()), domain, probe[:true_rows])
         for entry in record["ranking"]:
             entry["true_error"] = float(truth[entry["index"]])
