@@ -1,7 +1,4 @@
-defaults: [default, _self_]
-
-optimizer:
-  _target_: torch.optim.Adam
-  _partial_: true
-  lr: 0.02
+_target_: torch.optim.Adam
+lr: 0.02
 steps: 500
+batch_size: null

@@ -1,5 +1,3 @@
-# The library's own quasi-Newton descent, on all the data.
-_target_: pacrl_torch.experiments.evaluation.fits.Schedule
-optimizer: null
+# The library's own quasi-Newton descent, or Adam if a batch size is given.
 steps: 100
-batch_size: null
+batch_size: null # in independent units

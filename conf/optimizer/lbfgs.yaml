@@ -1,8 +1,5 @@
-defaults: [default, _self_]
-
-optimizer:
-  _target_: torch.optim.LBFGS
-  _partial_: true
-  lr: 1.0
-  line_search_fn: strong_wolfe
+_target_: torch.optim.LBFGS
+lr: 1.0
+line_search_fn: strong_wolfe
 steps: 20
+batch_size: null

@@ -1,8 +1,5 @@
-defaults: [default, _self_]
-
-optimizer:
-  _target_: torch.optim.SGD
-  _partial_: true
-  lr: 0.001
-  momentum: 0.9
+_target_: torch.optim.SGD
+lr: 0.001
+momentum: 0.9
 steps: 500
+batch_size: null

@@ -25,17 +25,19 @@ def build(config: DictConfig, key: str, *args: Any, omit: Sequence[str] = (), **
 
     ``args`` and ``extra`` are passed as they are, and entries named in ``omit`` are left out.
     """
-    node = OmegaConf.select(config, key)
-    if not isinstance(node, DictConfig) or "_target_" not in node:
+    entries = {name: value for name, value in plain(config, key).items() if name not in omit}
+    if "_target_" not in entries:
         raise ValueError(f"{key} must name a file of conf/{key}/; --help lists them")
-    entries = {name: value for name, value in plain(node).items() if name not in omit}
     target = instantiate(entries, _partial_=True, _convert_="all")
     check_values(target.func, target.keywords, prefix=f"{key}.")
     return target(*args, **extra)
 
 
-def plain(node: DictConfig) -> dict[str, Any]:
-    """A node as a dict of plain Python values, with interpolations resolved."""
+def plain(config: DictConfig, key: str = "") -> dict[str, Any]:
+    """The config, or its node ``key``, as plain Python values with interpolations resolved."""
+    node = OmegaConf.select(config, key)
+    if not isinstance(node, DictConfig):
+        raise ValueError(f"{key} must hold several keys, not {node!r}; --cfg job shows them")
     return typing.cast(dict[str, Any], OmegaConf.to_container(node, resolve=True))
 
 
@@ -76,7 +78,9 @@ def _fits(value: Any, hint: Any) -> bool:
         return all(_fits(item, parts[0]) for item in value)
     if hint in _KINDS:
         return type(value) in {float: (int, float), Path: (str,)}.get(hint, (hint,))
-    return True
+    # A list may stand for a tensor and a dict for a mapping, but text for no other class.
+    is_class = isinstance(hint, type) and hint not in (Any, object, inspect.Parameter.empty)
+    return not (is_class and isinstance(value, str))
 
 
 def _describe(hint: Any) -> str:
@@ -89,4 +93,4 @@ def _describe(hint: Any) -> str:
         return f"a list [{', '.join(map(_describe, parts))}]"
     if origin in (tuple, list, Sequence):
         return f"a list [{_describe(parts[0])}, ...]"
-    return _KINDS.get(hint, str(hint))
+    return _KINDS.get(hint, f"a {getattr(hint, '__name__', hint)}")

@@ -43,7 +43,7 @@ def load_problem(config: DictConfig) -> Problem:
     """Build the domain, features and priors, and only then draw or read the data."""
     domain = build_domain(config)
     features = build(config, "features", domain, omit=("defer_to_prior",))
-    paths = _as_list(plain(config.prior).get("path"))
+    paths = _as_list(plain(config, "prior").get("path"))
     priors = [load_prior(path) for path in paths]
     if priors and priors[0].features is not None and config.features.get("defer_to_prior"):
         features = priors[0].features
@@ -65,7 +65,7 @@ def load_data(
     seed = config.seed if seed is None else seed
     if not isinstance(domain, Domain):
         return domain.load(seed=seed)
-    sizes = plain(config.domain.sample)
+    sizes = plain(config, "domain.sample")
     check_values(domain.sample, sizes, prefix="domain.sample.")
     return domain.sample(**sizes, seed=seed)
 

@@ -1,8 +1,8 @@
 """The options of ``conf/bound``, ``conf/posterior`` and ``conf/optimizer``."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,7 +17,7 @@ from pacrl_torch.data.ranges import ReturnRange
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.evaluation.descent import descend
 from pacrl_torch.evaluation.evaluate import evaluate
-from pacrl_torch.experiments.config import build
+from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.experiments.evaluation.progress import Progress
 from pacrl_torch.experiments.problem import Problem
 from pacrl_torch.posteriors.gaussian import GaussianPosterior
@@ -25,15 +25,6 @@ from pacrl_torch.posteriors.interpolated import LambdaPosterior
 from pacrl_torch.posteriors.prior import GaussianPrior, Posterior
 
 CURVE_POINTS = 21
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The keywords of `descend` that ``conf/optimizer`` sets."""
-
-    optimizer: Callable[..., Any] | None
-    steps: int
-    batch_size: int | None
 
 
 def two_stage(
@@ -103,8 +94,7 @@ def one_loss(
         else PACBayesLoss(data, problem.features, prior, **options)
     )
     posterior = build(config, "posterior", problem, prior).to(config.device)
-    schedule = build(config, "optimizer")
-    descend(objective, posterior, **vars(schedule), seed=config.seed, on_step=progress)
+    descend(objective, posterior, **_schedule(config), seed=config.seed, on_step=progress)
 
     result = proved.certify(posterior)
     assumptions = (*result.certificate.assumptions, *problem.domain.assumptions)
@@ -145,6 +135,16 @@ def gaussian_posterior(
 ) -> Posterior:
     """A free Gaussian that starts at the prior."""
     return GaussianPosterior(prior, covariance=covariance)
+
+
+def _schedule(config: DictConfig) -> dict[str, Any]:
+    """The keywords of `descend`. Without a ``_target_`` it uses its own optimiser."""
+    entries = plain(config, "optimizer")
+    schedule = {name: entries.get(name) for name in ("steps", "batch_size")}
+    check_values(descend, schedule, prefix="optimizer.")
+    if "_target_" not in entries:
+        return schedule
+    return schedule | {"optimizer": partial(build, config, "optimizer", omit=tuple(schedule))}
 
 
 def _wide_prior(problem: Problem) -> GaussianPrior:

@@ -33,6 +33,8 @@ def run(config: DictConfig, directory: Path, *, true_states: int) -> None:
     Args:
         true_states: the first states at which a simulator's true values are measured; 0 for none.
     """
+    if true_states < 0:
+        raise ValueError(f"task.true_states must be 0 or more, not {true_states}")
     with Board(directory) as board:
         with Progress(board) as progress:
             progress.announce("loading")
