@@ -32,6 +32,19 @@ def evaluate(timed: Timed, *, path: str, tilings: int = 0, tiles: int = 0) -> Fi
     return _scored(logs, timed(lambda: pacrl.evaluate(_transitions(logs), features, **_task(logs))))
 
 
+def evaluate_on(timed: Timed, *, path: str, device: str, dense: bool) -> Figures:
+    """`evaluate` on a device, copying the data there included, after one call to warm it up."""
+    logs = dict(np.load(path))
+    features = pacrl.RadialFeatures.grid(*logs["box"], 24) if dense else _tiles(logs, 8, 8)
+
+    def work() -> pacrl.Result:
+        return pacrl.evaluate(_transitions(logs), features, device=device, **_task(logs))
+
+    if device != "cpu":
+        work()
+    return _scored(logs, timed(work))
+
+
 def evaluate_stream(timed: Timed, *, path: str, reference: str) -> Figures:
     """From a Parquet file to a certificate. ``reference`` is an .npz of the same task."""
     logs = dict(np.load(reference))

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pacrl_torch.experiments.benchmark.harness import Bench, Figures
-from pacrl_torch.experiments.benchmark.rows import ROWS, Row
+from pacrl_torch.experiments.benchmark.rows import DEFAULT_ROWS, ROWS, Row
 from pacrl_torch.experiments.tables import markdown_table
 
 HEADER = ("job", "time", "against", "its time", "ratio", "target", "error", "certificate", "GB")
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with TemporaryDirectory() as scratch:
         settings = {name: vars(options)[name] for name in ("threads", "peers", "scale", "clock")}
         bench = Bench(Path(scratch), **settings)
-        for name in options.rows or ROWS:
+        for name in options.rows or DEFAULT_ROWS:
             try:
                 for row in ROWS[name](bench):
                     rows.append(cells(row))
@@ -97,7 +97,7 @@ def _pair(row: Row, name: str) -> str:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time every feature beside its rivals.")
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all but cuda")
     parser.add_argument("--peers", type=Path, help="a venv that has d3rlpy and MushroomRL")
     parser.add_argument("--threads", type=int, default=1, help="for every job (default 1)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the large sizes")

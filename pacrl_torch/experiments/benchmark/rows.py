@@ -129,5 +129,20 @@ def sweep(bench: Bench) -> Iterator[Row]:
     yield Row("pacrl-train sweep=joblib, 6 seeds", ours, "one after another", rival)
 
 
-_ALL = (lstd, evaluate, cartpole, step, stream, sparse, certify, select, files, startup, commands)
-ROWS: dict[str, Callable[[Bench], Iterator[Row]]] = {each.__name__: each for each in (*_ALL, sweep)}
+def cuda(bench: Bench) -> Iterator[Row]:
+    cases = ((10_000, False), (1_000_000, False), (10_000_000, False), (1_000_000, True))
+    for full, dense in cases:
+        size = bench.scaled(full)
+        options = {"path": bench.data("car", size), "dense": dense}
+        gpu, cpu = (
+            bench.job("jobs", "evaluate_on", device=on, **options) for on in ("cuda", "cpu")
+        )
+        kind = "576 radial features" if dense else "512 tiles"
+        yield Row(f"evaluate on the GPU, {size:,} rows, {kind}", gpu, "the CPU", cpu)
+
+
+_API = (lstd, evaluate, cartpole, step, stream, sparse, certify, select, files)
+ROWS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    each.__name__: each for each in (*_API, startup, commands, sweep, cuda)
+}
+DEFAULT_ROWS = [name for name in ROWS if name != "cuda"]
