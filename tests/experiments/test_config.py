@@ -1,0 +1,70 @@
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.utils import get_object
+from omegaconf import OmegaConf
+
+from pacrl_torch.experiments.cli import CONFIG_DIRECTORY
+from pacrl_torch.experiments.config import build, check_values
+from pacrl_torch.experiments.directory import flatten
+
+OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONFIG_DIRECTORY.glob("*/*.yaml"))
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_composes_and_names_real_code(option):
+    overrides = ["task=select", option] if option.startswith("regressor=") else [option]
+    with initialize_config_dir(str(CONFIG_DIRECTORY), version_base="1.3"):
+        config = compose("config", overrides)
+    entries = flatten(OmegaConf.to_container(config))
+    targets = [value for key, value in entries.items() if key.endswith("_target_")]
+    assert len(targets) >= 6
+    assert all(callable(get_object(target)) for target in targets)
+
+
+def example(
+    *,
+    count: int = 1,
+    rate: "float | None" = None,
+    kind: Literal["a", "b"] = "a",
+    pair: tuple[float, float] = (0, 1),
+    names: list[str] | None = None,
+    path: Path | None = None,
+    free=None,
+):
+    return count, rate
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"rate": 1}, {"rate": None}, {"pair": [0, 0.5]}, {"names": []}, {"path": "a"}, {"free": {}}],
+)
+def test_fitting_values_pass(values):
+    assert check_values(example, values, prefix="") is None
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"count": 1.5}, "x.count must be a whole number, not 1.5"),
+        ({"count": True}, "x.count must be a whole number"),
+        ({"rate": "fast"}, "x.rate must be a number or null, not 'fast'"),
+        ({"kind": "c"}, "one of a, b"),
+        ({"pair": [1]}, r"a list \[a number, a number\]"),
+        ({"names": "a"}, r"a list \[text, ...\]"),
+        ({"cuont": 1}, "x.cuont is no option"),
+    ],
+)
+def test_a_wrong_value_is_named_by_its_key(values, message):
+    with pytest.raises(ValueError, match=message):
+        check_values(example, values, prefix="x.")
+
+
+def test_build_resolves_interpolations_and_omits_reserved_entries():
+    node = {"_target_": "fractions.Fraction", "denominator": "${four}", "sample": {"size": 1}}
+    config = OmegaConf.create({"four": 4, "node": node})
+    assert build(config, "node", 3, omit=("sample",)) == 0.75
+    with pytest.raises(ValueError, match="four must hold several keys"):
+        build(config, "four")
