@@ -12,7 +12,7 @@ from ..bellman.windows import windows
 from ..data.episodes import Episodes
 from ..data.hashing import hash_ids
 from ..data.transitions import Transitions
-from ..features.base import frozen
+from ..features.base import FeatureMap, as_features, frozen, require_fixed
 from ..posteriors.base import Gaussian
 from ..posteriors.prior import GaussianPrior
 from .betting import interval_sums, mean_interval
@@ -116,7 +116,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
     @torch.no_grad()
     def certify(self, posterior: Gaussian) -> Result:
         """The function E_μ[clip V], with this loss on all the units as its ``value_error``."""
-        self._require_fixed_features()
+        features = self._fixed_features()
         self._summary = None  # other weights may have been loaded into the features since
         terms = {name: term.item() for name, term in self.terms(posterior).items()}
         if not math.isfinite(terms["total"]):
@@ -127,7 +127,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
         mean, scale = (
             x.to(device, torch.float64, copy=True) for x in (posterior.mean, posterior.scale())
         )
-        function = PosteriorValue(frozen(self.features), mean, scale, limits)
+        function = PosteriorValue(features, mean, scale, limits)
         certificate = Certificate(
             self.delta,
             trivial=limits.width**2 / 4,
@@ -147,7 +147,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
             estimate=function(first_states).mean().item(),
             lam=None if lam is None else lam.item(),
             prior_weights=() if lam is None else (lam.item(),),
-            posterior=GaussianPrior(mean, features=function.features, **spread),
+            posterior=GaussianPrior(mean, features=features, **spread),
             vocabulary=self._vocabulary,
         )
 
@@ -155,20 +155,16 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
     def _count(self) -> int:
         return self.units + self._lost
 
-    def _require_fixed_features(self) -> None:
+    def _fixed_features(self) -> FeatureMap:
         if self.trainable or self.was_trainable:
             raise ValueError(
                 "The features are or were trainable, so they may have seen these data and the "
                 "bound proves nothing. Train them on other data, call requires_grad_(False), and "
                 "build a new loss."
             )
-        states = self.episodes.data.observations[:8]
-        alone, among = (self.features.encode(part)[:2].dense() for part in (states[:2], states))
-        if (alone - among).abs().max() > 1e-4 * among.abs().max():
-            raise ValueError(
-                "A state's features change from one batch to the next. Call eval() on a network "
-                "with dropout or batch normalisation, and build a new loss."
-            )
+        states = self.episodes.data.observations[:8].to(self.prior.mean.device)
+        require_fixed(self.features, states, "features")  # as they are, not in evaluation mode
+        return as_features(frozen(self.features, states, "features"), states)
 
     def _causes(self, terms: dict[str, float]) -> dict[str, float]:
         """Share the bound out among its causes, for the advice that a vacuous result gives."""

@@ -160,7 +160,7 @@ def test_certify_refuses_features_that_may_have_seen_the_data():
         loss.certify(PRIOR)
     assert pacrl.PACBayesLoss(data, table, PRIOR, **OPTIONS).certify(PRIOR).certificate.units == 20
     centred = pacrl.PACBayesLoss(data, lambda x: table(x) - table(x).mean(0), PRIOR, **OPTIONS)
-    with pytest.raises(ValueError, match="one batch to the next"):
+    with pytest.raises(ValueError, match="from call to call"):
         centred.certify(PRIOR)
 
 

@@ -67,5 +67,7 @@ def coverage_table(found: Iterable[Coverage]) -> str:
         )
         rate = f"{100 * low:.1f} to {100 * high:.1f}%" + (", ABOVE δ" if each.broken else "")
         count = f"{each.misses} of {each.trials}"
-        rows.append([case.kind, case.setting, case.method, count, rate, claims or "all refused"])
+        if each.issued < each.trials:
+            count += f" ({each.trials - each.issued} refused)"
+        rows.append([case.kind, case.setting, case.method, count, rate, claims])
     return markdown_table(header, rows, pad=False)
