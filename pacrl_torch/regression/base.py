@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+CHUNK_ROWS = 2048  # rows worked on at a time, so that they stay in the processor's cache
+
 
 @dataclass(frozen=True)
 class Covariates:
@@ -118,6 +120,12 @@ def standardiser(columns: Tensor) -> Callable[[Tensor], Tensor]:
 def column_means(columns: Tensor) -> Tensor:
     """`columns.mean(0)`, as a product, which is several times quicker on a tall matrix."""
     return columns.new_ones(len(columns)) @ columns / len(columns)
+
+
+def column_squares(columns: Tensor) -> Tensor:
+    """Each column's sum of squares, without a copy of the whole matrix."""
+    parts = [len(part) * column_means(part.square()) for part in columns.split(CHUNK_ROWS)]
+    return torch.stack(parts).sum(0)
 
 
 def thinned(rows: Tensor, most: int) -> Tensor:

@@ -8,11 +8,17 @@ from operator import add
 import torch
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, column_means, rows_by_code, standardiser
+from .base import (
+    CHUNK_ROWS,
+    Covariates,
+    Predictor,
+    Regressor,
+    column_squares,
+    rows_by_code,
+    standardiser,
+)
 
 Design = Callable[[Covariates], Tensor]
-
-CHUNK_ROWS = 2048  # rows of a design made at a time, so that it stays in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,7 @@ class RidgeMoments:
     @classmethod
     def of(cls, design: Tensor, targets: Tensor) -> "RidgeMoments":
         """The moments of an (n, d) design and (n, k) targets."""
-        squares = len(targets) * column_means(targets.square())
-        return cls(design.T @ design, design.T @ targets, squares, len(design))
+        return cls(design.T @ design, design.T @ targets, column_squares(targets), len(design))
 
     def __add__(self, other: "RidgeMoments") -> "RidgeMoments":
         return RidgeMoments(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..regression.automatic import Automatic
-from ..regression.base import BoundedRegressor, Covariates, Regressor, column_means
+from ..regression.base import BoundedRegressor, Regressor, column_means, column_squares
 from .determinism import predictable_rows, reward_noise
 from .partners import find_partners
 from .sample import BellmanSample
@@ -73,29 +73,25 @@ def estimate(
     fits = _checked(fits, targets, regressor)
     if backups:
         fits = fits - sample.values
-    squares, misses = fits.square(), residuals - fits
+    misses, states = residuals - fits, sample.covariates(values=False)
     # E[miss · partner's miss] is the part of the squared miss that is not noise.
-    products = find_partners(covariates, blocks, seed=seed).mean(misses.float()) * misses
-    states, next_states = (
-        Covariates(covariates.observations, covariates.actions),
-        sample.next_states,
-    )
-    exact = predictable_rows(sample.data, states, next_states, seed=seed)
-    distances = column_means(squares)
+    terms = find_partners(states, blocks, seed=seed).mean(misses.float()).double().mul_(misses)
+    exact = predictable_rows(sample.data, states, sample.next_states, seed=seed)
+    distances = column_squares(fits) / len(fits)
     if exact is None:
-        missed = column_means(products).clamp_min(0)
-        influence = products.mul_(2.0 * (missed > 0)).addcmul_(fits, misses, value=2)
+        missed = column_means(terms).clamp_min(0)
+        terms.mul_(2.0 * (missed > 0)).addcmul_(fits, misses, value=2)
     else:
         # A predictable row's miss is all error, but for reward noise, which all candidates share.
         # With the cross term, e + b̄ is the TD error where every row is predictable. Rare jumps
         # pull the fit away from the other rows, and that offset is no error.
         offset = exact.double() @ misses / exact.sum().clamp_min(1) - column_means(misses)
-        influence = torch.where(exact[:, None], (misses - offset).square_(), products)
-        influence.addcmul_(fits, misses, value=2)
-        missed = column_means(influence)
-        noise = reward_noise(sample.data, states, next_states) * float(exact.double().mean())
+        surprises = terms[~exact]
+        torch.sub(misses, offset, out=terms).square_()[~exact] = surprises
+        missed = column_means(terms.addcmul_(fits, misses, value=2))
+        noise = reward_noise(sample.data, states, sample.next_states) * float(exact.double().mean())
         missed = (missed - min(noise, max(float(missed.min()), 0))).maximum(-distances)
-    influence.add_(squares, alpha=1 / (1 - slack) ** 2)
+    influence = terms.addcmul_(fits, fits, value=1 / (1 - slack) ** 2)
     return Estimate(distances, missed, influence, blocks, regressor, exact is not None)
 
 
@@ -106,7 +102,6 @@ def estimate_as_printed(
     deltas: Tensor,
     *,
     slack: float,
-    backups: bool = True,
     seed: int = 0,
 ) -> Estimate:
     """Lines 1 to 4 of Algorithm 1: regress on one half of the episodes, and measure on the other.
@@ -117,14 +112,12 @@ def estimate_as_printed(
     held = assign_folds(blocks, 2, seed=seed) == 1
     covariates = sample.covariates()
     first, second, residuals = covariates[~held], covariates[held], sample.residuals[held]
-    targets = (sample.backups if backups else sample.residuals)[~held]
+    targets = sample.backups[~held]
     if isinstance(regressor, BoundedRegressor):
         predict, bounds = regressor.fit_with_bounds(first, targets, deltas, seed=seed)
     else:
         predict, bounds = regressor.fit(first, targets, seed=seed), None
-    fits = _checked(predict(second), residuals, regressor)
-    if backups:
-        fits = fits - sample.values[held]
+    fits = _checked(predict(second), residuals, regressor) - sample.values[held]
     influence = fits.square() / (1 - slack) ** 2
     if bounds is None:
         reference = Automatic().fit(first, sample.residuals[~held], seed=seed)(second)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..regression.base import Regressor, column_means
+from ..regression.base import Regressor, column_squares
 from ..regression.designs import RandomFourier
 from ..regression.neighbours import NearestNeighbours
 from ..regression.trees import Trees
@@ -19,7 +19,7 @@ BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
 
 def td_error(sample: BellmanSample) -> Tensor:
     """The mean of d²: the Bellman error plus the variance of the backup."""
-    return column_means(sample.residuals.square())
+    return column_squares(sample.residuals) / len(sample.residuals)
 
 
 def sbv(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import Covariates
+from ..regression.base import CHUNK_ROWS, Covariates
 from .candidates import (
     Candidate,
     Policy,
@@ -59,8 +59,16 @@ class BellmanSample:
 
     def columns(self, index: Tensor | list[int]) -> "BellmanSample":
         """The same sample for some of the candidates, stored by rows."""
-        values, residuals = (part.T[index].T.contiguous() for part in (self.values, self.residuals))
-        return replace(self, values=values, residuals=residuals)
+
+        def pick(matrix: Tensor) -> Tensor:
+            picked = matrix.new_empty(len(matrix), len(index))
+            for source, target in zip(
+                matrix.split(CHUNK_ROWS), picked.split(CHUNK_ROWS), strict=True
+            ):
+                target.copy_(source.T[index].T)
+            return picked
+
+        return replace(self, values=pick(self.values), residuals=pick(self.residuals))
 
     def distinct(self, *, merge: bool = True) -> tuple[list[int], Tensor]:
         """Columns in an order that depends on their contents alone, without copies if `merge`.
@@ -117,9 +125,10 @@ def measure(
             value = current.gather(1, actions[:, None])[:, 0].double()
             tail = state_values(following, odds.get(width)).masked_fill_(data.terminations, 0)
             residual = tail.mul_(gamma).add_(data.rewards).sub_(value)
-            if current.amax().isnan() or residual.amax().isnan():
-                raise ValueError("it gave NaN" if value.abs().max() != torch.inf else "it gave inf")
-            if max(value.abs().max(), residual.abs().max()) > LARGEST_VALUE:
+            ends = torch.stack([*value.aminmax(), *residual.aminmax()])
+            if current.amax().isnan() or (ends.isnan().any() and not ends.isinf().any()):
+                raise ValueError("it gave NaN")
+            if not ends.abs().max() <= LARGEST_VALUE:
                 raise ValueError(f"it gave a value that is infinite or beyond {LARGEST_VALUE:g}")
             columns[position] = (width, value, residual)
         except Exception as error:  # One broken checkpoint must not cost the whole ranking.

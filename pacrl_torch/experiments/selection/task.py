@@ -16,7 +16,8 @@ from ...domains.base import Domain
 from ...selection.bases import feature_ladder
 from ...selection.choice import Choice
 from ...selection.learners import LinearQ
-from ...selection.select import Penalty, Selector, check_data, select
+from ...selection.scoring import Penalty, Selector
+from ...selection.select import check_data, select
 from ...selection.splits import hold_out
 from ..board import Board, new_figure
 from ..config import build
@@ -111,7 +112,8 @@ def _figure(choice: Choice, truth: Tensor | None) -> Figure:
     """Scores against true errors, or against rank where those are unknown."""
     figure = new_figure()
     axes = figure.subplots()
-    order = [k for k in choice.ranking if k not in choice.failures]
+    ceiling = 1000 * choice.scores[choice.scores.isfinite()].median().abs()  # hides the diverged
+    order = [k for k in choice.ranking if choice.scores[k] <= ceiling]
     scores, errors = choice.scores.cpu()[order], choice.standard_errors.cpu()[order].nan_to_num()
     across = torch.arange(1, len(order) + 1) if truth is None else truth[order]
     axes.errorbar(across, scores, errors, fmt="o", markersize=4, label="score ± standard error")
