@@ -12,7 +12,7 @@ from .boundaries import Layout, among, arrange, endings, positions, step_flags
 from .cells import Cells
 from .columns import IDS, field_called, match_columns
 from .episodes import Episodes, find_episodes
-from .logs import Logs, Report
+from .logs import FINAL_ROW, NO_SUCCESSOR, Logs, Report
 from .options import Options
 from .readers.base import Column, Sheet
 from .transitions import Transitions
@@ -26,8 +26,6 @@ SKEWED = (
     "At the time limit only the steps that terminate are kept, as the others have no next "
     "observation. Certificates hold, but a fit will overrate termination; log final observations."
 )
-FINAL_ROW = "each holds only an episode's final observation."
-NO_SUCCESSOR = "each ends a truncated episode and has no next observation; its own is the last."
 
 
 class Vectors(NamedTuple):
@@ -44,7 +42,8 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     clock = None if "times" in map(field_called, options.columns) else fields.pop("times", None)
     text = options.text_columns(sheet.names)
     pairs = zip(fields["observations"], fields.get("next_observations", ()), strict=False)
-    text |= {successor: text[name] for name, successor in pairs if name in text}
+    for pair in pairs:
+        text |= {name: text[given] for given in pair if given in text for name in pair}
     used = [name for columns in fields.values() for name in columns]
     verbatim = [*text, *(name for field in IDS for name in fields.get(field, ()))]
     cells = Cells(sheet, used, verbatim, options.decimal)
@@ -56,6 +55,8 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     _require(cells, fields["observations"], slice(None))
     layout = arrange(cells, fields, options)
     _require(cells, fields["rewards"] + fields.get("actions", []), layout.steps)
+    if states.following is None and "observations" not in map(field_called, options.columns):
+        _check_pair(fields["observations"], states.current.values, layout)
     if clock and "steps" not in fields:
         _check_clock(sheet, clock[0], layout, options)
     terminated = endings(cells, fields, options, layout, doubts)
@@ -216,6 +217,19 @@ def _require(cells: Cells, names: Sequence[str], rows: np.ndarray | slice) -> No
             problem = "a value is missing (NaN). Fill it in or drop the episode."
             if (missing := among(blank, rows)).any():
                 cells.refuse(name, missing, problem)
+
+
+def _check_pair(names: list[str], values: np.ndarray, layout: Layout) -> None:
+    """Columns such as s1 and s2 may be two coordinates, or a state and its successor."""
+    inner = layout.following >= 0
+    if len(names) == 2 == values[0].size and inner.any():
+        second, first = values[layout.steps[inner], 1], values[layout.following[inner], 0]
+        if np.array_equal(second, first) and len(np.unique(first)) > 2:
+            raise ValueError(
+                f"{names[1]!r} always equals the next row's {names[0]!r}. If it is the next state, "
+                f"pass columns={{'obs': {names[0]!r}, 'next_obs': {names[1]!r}}}; if both are "
+                f"coordinates, pass columns={{'obs': {names}}}."
+            )
 
 
 def _check_clock(sheet: Sheet, name: str, layout: Layout, options: Options) -> None:

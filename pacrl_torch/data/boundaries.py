@@ -52,7 +52,9 @@ def arrange(cells: Cells, fields: dict[str, list[str]], options: Options) -> Lay
     """Sort the rows into episodes, and set apart those that hold only a final observation."""
     ids = cells.ids(fields["episode_ids"]) if "episode_ids" in fields else None
     if ids is None:
-        order, last = np.arange(cells.count), _marked_ends(cells, fields)
+        runs = cells.ids(fields["runs"]) if "runs" in fields else np.zeros(cells.count)
+        order = np.argsort(runs, kind="stable")
+        last = _marked_ends(cells, fields, order) | np.r_[np.diff(runs[order]) != 0, False]
         marked = bool(last.any())
         last[-1] = True
         if options.time_limit:
@@ -168,28 +170,29 @@ def among(where: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
     return chosen
 
 
-def _marked_ends(cells: Cells, fields: dict[str, list[str]]) -> np.ndarray:
-    """The last rows of episodes in a file without ids."""
+def _marked_ends(cells: Cells, fields: dict[str, list[str]], order: np.ndarray) -> np.ndarray:
+    """The last rows of episodes, in `order`, in a file without ids."""
     last = np.zeros(cells.count, dtype=bool)
     for name in ("final_rows",) if "final_rows" in fields else FLAGS:
         if name in fields:
-            last |= cells.flags(fields[name][0]).values
+            last |= cells.flags(fields[name][0]).values[order]
     if "next_observations" not in fields:
         # A final observation belongs to the episode whose flag stands just above it.
-        final = cells.columns[fields["rewards"][0]].blank
+        final = cells.columns[fields["rewards"][0]].blank[order]
         last = (last & ~np.r_[final[1:], False]) | (final & np.r_[False, last[:-1]])
     if "episode_starts" in fields:
-        last[:-1] |= cells.flags(fields["episode_starts"][0]).values[1:]
+        last[:-1] |= cells.flags(fields["episode_starts"][0]).values[order[1:]]
     if "steps" in fields:
         name = fields["steps"][0]
         steps = _filled_order(cells, name)
-        restarts = np.r_[steps[1:] <= steps[:-1], False]
-        stray = np.r_[False, restarts[:-1]] & (steps != steps.min())
+        restarts = np.r_[np.diff(steps[order]) <= 0, False]
+        stray = order[np.r_[False, restarts[:-1]] & (steps[order] != steps.min())]
         if "next_observations" not in fields:
-            if stray.any():
-                cells.refuse(name, stray, "it is out of order. Add a column of episode ids.")
-            _refuse_gaps(cells, name, steps, np.arange(cells.count), restarts | last)
-        if not stray.any():
+            if len(stray):
+                problem = "it is out of order. Add a column of episode ids."
+                cells.refuse(name, among(np.ones_like(last), stray), problem)
+            _refuse_gaps(cells, name, steps, order, restarts | last)
+        if not len(stray):
             last |= restarts
     return last
 

@@ -11,10 +11,10 @@ _STATES = ("observations", "observation", "obs", "states", "state", "s")
 NAMES: dict[str, tuple[str, ...]] = {
     "next_observations": (
         *(f"{prefix}{state}" for prefix in ("next", "new") for state in _STATES),
-        *(f"{state}{suffix}" for suffix in ("next", "prime", "tp1") for state in _STATES),
-        "sp",
+        *(f"{state}{suffix}" for suffix in ("next", "prime", "tp1", "after") for state in _STATES),
+        *("sp", "st1", "statet1", "obst1"),
     ),
-    "observations": _STATES,
+    "observations": (*_STATES, "currentstate", "statebefore", "obsbefore", "statet", "obst"),
     "actions": ("actions", "action", "acts", "act", "a"),
     "rewards": ("rewards", "reward", "rews", "rew", "r"),
     "terminations": (
@@ -30,6 +30,11 @@ NAMES: dict[str, tuple[str, ...]] = {
         *("episodeids", "episodeid", "episodes", "episode", "episodeindex", "episodeidx"),
         *("episodenumber", "ep", "epid", "epsid", "trajectory", "trajectoryid", "traj", "trajid"),
     ),
+    "runs": tuple(
+        f"{run}{suffix}"
+        for run in ("run", "env", "worker", "session", "patient", "subject")
+        for suffix in ("s", "", "id", "index", "idx")
+    ),
     "episode_starts": ("episodestarts", "episodestart", "isfirst"),
     "final_rows": ("finalrows", "islast"),
     "group_ids": ("groupids", "groupid", "groups", "group"),
@@ -37,7 +42,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "times": ("times", "time", "timestamp"),
 }
 VECTORS = ("next_observations", "observations", "actions")
-IDS = ("episode_ids", "group_ids")
+IDS = ("episode_ids", "group_ids", "runs")
 
 
 def key(name: str) -> str:
@@ -76,7 +81,9 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[st
     taken = {name for columns in fields.values() for name in columns}
     free = [name for name in names if name not in taken]
     for field in NAMES:
-        if field not in fields:
+        if field == "runs" and fields["episode_ids"]:
+            fields[field] = []
+        elif field not in fields:
             fields[field] = _recognise(field, free)
             free = [name for name in free if name not in fields[field]]
     for field in ("observations", "rewards"):
@@ -87,6 +94,13 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[st
             )
     if "next_observations" not in map(field_called, mapping):
         fields["next_observations"] = _successors(fields, free)
+    if not fields["next_observations"] and "observations" not in map(field_called, mapping):
+        for name in free:
+            if re.fullmatch(rf"(prev|previous|old)({'|'.join(_STATES)})\d*", key(name)):
+                raise ValueError(
+                    f"Either {name!r} or {fields['observations'][0]!r} could be the state before "
+                    "each step. Map 'observations', and 'next_observations' if there are any."
+                )
     for field, columns in fields.items():
         if len(columns) > 1 and field not in VECTORS + IDS:
             raise ValueError(f"{field} takes one column, not {_listed(columns)}: choose one.")

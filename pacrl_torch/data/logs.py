@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
 
 from .transitions import Transitions
 from .vocabulary import Vocabulary
+
+FINAL_ROW = "each holds only an episode's final observation."
+NO_SUCCESSOR = "each ends a truncated episode and has no next observation; its own is the last."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +83,7 @@ class Report:
 
 
 class Logs(Transitions):
-    """`Transitions` that `load` read. Selections of rows keep the attributes below.
-
-    Attributes:
-        report: what was read from the file.
-        vocabulary, action_vocabulary: the codes of text-valued states and actions, or None.
-        lost_episodes: episodes that began but gave no transition. Leaving them out would change
-            the distribution of first states, so certificates assume the worst of them.
-    """
+    """`Transitions` that `load` read, with a `report` and the codes of text-valued actions."""
 
     def __init__(
         self,
@@ -101,14 +94,8 @@ class Logs(Transitions):
     ) -> None:
         vars(self).update(vars(data))
         self.report, self.lost_episodes = report, report.lost_episodes
+        self.last_steps_dropped = NO_SUCCESSOR in report.left_out
         self.vocabulary, self.action_vocabulary = vocabulary, action_vocabulary
-
-    def __getitem__(self, rows: Any) -> "Logs":
-        return Logs(super().__getitem__(rows), self.report, self.vocabulary, self.action_vocabulary)
-
-    def to(self, device: torch.device | str | None) -> "Logs":
-        """Return the same rows on a device."""
-        return Logs(super().to(device), self.report, self.vocabulary, self.action_vocabulary)
 
 
 def _brief(names: list[str] | tuple[str, ...]) -> str:

@@ -57,8 +57,12 @@ class Shards:
         columns = ", ".join(f"{self.expressions[name]} AS {aliases[name]}" for name in used)
         self.table.project(
             f"{columns}, row_number() OVER () AS position, {unit} % {rounds * processes} AS bucket"
-        ).filter(f"bucket % {processes} = {rank}").write_parquet(
-            str(folder), partition_by=["bucket"], compression="uncompressed", row_group_size=16_384
+        ).filter(f"bucket % {processes} = {rank}").create_view("share")
+        self.database.execute("SET partitioned_write_flush_threshold = 131072")
+        target = str(folder).replace("'", "''")  # COPY takes no parameters in DuckDB 1.2
+        self.database.execute(
+            f"COPY share TO '{target}' (FORMAT parquet, PARTITION_BY bucket,"
+            " COMPRESSION uncompressed, ROW_GROUP_SIZE 16384, DICTIONARY_SIZE_LIMIT 0)"
         )
         for bucket in sorted(folder.iterdir(), key=lambda path: natural(path.name)):
             self.database.execute("DROP TABLE IF EXISTS batch")

@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 from .checks import check_count
 from .columns import ColumnMap
 from .loading import PARQUET, Paths, expand, naming, warn_of_doubts
-from .logs import Report
+from .logs import NO_SUCCESSOR, Report
 from .options import Ends, Options, Text
 from .readers.tables import connect
 from .shards import Shards
@@ -98,6 +98,7 @@ class ParquetStream(TransitionStream):
             raise ValueError(faults[0])
         self.report = reduce(add, outcomes)
         self.lost_episodes = outcomes[self.rank].lost_episodes
+        self.last_steps_dropped = NO_SUCCESSOR in self.report.left_out
 
     def __len__(self) -> int:
         """The number of transitions, over all processes."""

@@ -69,7 +69,7 @@ def _tables() -> dict[str, np.ndarray]:
     # The package is found but not imported, which would load the legacy `gym` and pandas.
     package = find_spec("icu_sepsis")
     if package is None or package.origin is None:
-        raise ValueError("This needs the icu-sepsis package: pip install 'pacrl-torch[sepsis]'")
+        raise ValueError("This domain needs the sepsis extra: pip install icu-sepsis")
     with np.load(Path(package.origin).parent / "envs" / "assets" / "dynamics.npz") as tables:
         names = ("tx_mat", "d_0", "expert_policy", "state_cluster_centers")
         return {name: tables[name] for name in names}

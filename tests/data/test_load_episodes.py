@@ -39,14 +39,14 @@ def test_a_terminal_reward_is_kept_and_a_truncated_last_row_becomes_the_final_ob
     report = data.report
     assert (report.rows, report.episodes, report.terminated, report.truncated) == (6, 3, 2, 1)
     assert "Left out 1 row" in str(report)
-    assert data.lost_episodes == 0
+    assert (data.lost_episodes, data.last_steps_dropped) == (0, True)
 
 
 def test_an_episode_without_a_transition_is_counted(read):
     with pytest.warns(UserWarning, match="one row"):
         data = read("obs,reward,terminal,timeout 1,0,1,0 2,0,0,1 3,0,1,0")
     assert steps(data) == "1. 3."
-    assert data.lost_episodes == data.to("cpu").lost_episodes == 1
+    assert data.lost_episodes == 1
 
 
 def test_terminations_that_alone_survive_at_a_time_limit_are_pointed_out(read):
@@ -80,6 +80,22 @@ def test_steps_delimit_episodes_without_ids_but_not_interleaved_ones(read):
     assert steps(read("t,obs,r 0,1,0 1,2,0 0,3,0", ends="terminated")) == "1>2 2. 3."
     with pytest.raises(ValueError, match="episode ids"):
         read("t,obs,r 0,1,0 0,2,0 1,3,0 1,4,0", ends="terminated")
+
+
+def test_parallel_environments_are_told_apart(read):
+    data = read("env,obs,r,terminal 0,1,0,0 1,5,0,1 0,2,0,1 1,6,0,0 0,3,0,1 1,7,0,1")
+    assert steps(data) == "1>2 2. 3. 5. 6>7 7."
+    assert data.report.episodes == 4
+
+
+def test_a_successor_is_not_taken_for_a_coordinate(read):
+    rows = " 1,2,0,0 2,3,0,0 3,4,0,0 4,5,0,1"
+    for names in ("state_before,state_after", "state_t,state_t+1"):
+        assert steps(read(f"{names},r,terminal{rows}")) == "1>2 2>3 3>4 4."
+    with pytest.raises(ValueError, match="'s2' always equals the next row's 's1'"):
+        read(f"s1,s2,r,terminal{rows}")
+    with pytest.raises(ValueError, match="Either 'prev_state' or 'state'"):
+        read(f"prev_state,state,r,terminal{rows}")
 
 
 def test_ids_that_repeat_across_runs(read):
@@ -217,7 +233,7 @@ def test_minari_layouts_keep_final_observations_and_numeric_order(tmp_path, stor
 def test_a_missing_extra_gives_the_install_line(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     (tmp_path / "logs.h5").write_bytes(b"x")
-    with pytest.raises(ValueError, match=r"pip install 'pacrl-torch\[hdf5\]'"):
+    with pytest.raises(ValueError, match="pip install h5py"):
         pacrl.load(tmp_path / "logs.h5")
 
 

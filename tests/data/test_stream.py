@@ -59,7 +59,7 @@ def test_text_ids_get_the_numbers_that_load_gives(tmp_path):
 
 
 def test_faults_are_found_on_opening_and_leave_nothing_behind(tmp_path):
-    scratch = tmp_path / "scratch"
+    scratch = tmp_path / "it's [scratch]"
     scratch.mkdir()
     broken = f"SELECT * REPLACE (if(episode = 9, 'nan'::DOUBLE, reward) AS reward) FROM ({ROWS})"
     folder = write_shards(tmp_path / "nan", broken)

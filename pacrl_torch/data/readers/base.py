@@ -67,6 +67,5 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ValueError(
-            f"This needs the {module.partition('.')[0]} package: pip install 'pacrl-torch[{extra}]'"
-        ) from error
+        package = module.partition(".")[0]
+        raise ValueError(f"This format needs the {extra} extra: pip install {package}") from error

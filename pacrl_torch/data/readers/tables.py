@@ -1,6 +1,6 @@
 """CSV, JSON Lines and Parquet, through DuckDB.
 
-Paths and the names in a header reach SQL only as bound parameters or quoted identifiers.
+Paths and the names in a file reach SQL only as bound parameters or quoted identifiers.
 """
 
 import csv
@@ -22,6 +22,7 @@ from duckdb import DuckDBPyConnection, DuckDBPyRelation
 from ..columns import ColumnMap, count_known
 from .base import Column, Sheet
 
+Header = tuple[int, str, list[str]]  # the lines above it, the separator and the column names
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 100
 NUMERIC_TYPES = re.compile(r"boolean|u?(tiny|small|big)?int(eger)?|float|double")
@@ -111,30 +112,16 @@ def typed_sheet(format: str, relation: DuckDBPyRelation, expressions: dict[str, 
 def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encoding: str) -> Sheet:
     """Open delimited text. Every cell is read as text, so no type is guessed from a sample."""
     with tempfile.TemporaryDirectory() as folder:
-        # Python decodes, and evens out mixed line ends, which DuckDB's strict mode refuses.
-        plain = Path(folder) / "plain.csv"
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        try:
-            with (
-                opener(path, "rt", encoding=encoding) as text,
-                plain.open("w", encoding="utf-8") as copy,
-            ):
-                shutil.copyfileobj(text, copy)
-        except (UnicodeError, LookupError):
-            raise ValueError(
-                f"The text is not {encoding}: save it as UTF-8, or pass its encoding, such as "
-                "encoding='cp1252' or 'utf-16'."
-            ) from None
-        titles, separator, names = _header(plain, mapping)
+        body = Path(folder) / "body.csv"
+        titles, separator, names = _split_off_header(path, body, mapping, encoding)
         cells = [f"cell{index}" for index in range(len(names))]
         # A short line is padded with NULL, where an empty cell is ''; a long one fills `surplus`.
         database.execute(
             "CREATE TABLE lines AS FROM read_csv($path, auto_detect = false, header = false,"
-            " skip = $skip, delim = $separator, quote = '\"', escape = '\"', columns = $columns,"
+            " delim = $separator, quote = '\"', escape = '\"', columns = $columns,"
             " null_padding = true, nullstr = $never, parallel = false, hive_partitioning = false)",
             {
-                "path": literal_path(plain),
-                "skip": titles + 1,
+                "path": literal_path(body),
                 "separator": separator,
                 "columns": dict.fromkeys([*cells, "surplus"], "VARCHAR"),
                 "never": "\x01",
@@ -164,14 +151,32 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
     return Sheet("CSV", names, read, notes=notes, separator=separator)
 
 
-def _header(path: Path, mapping: ColumnMap) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the separator and the column names.
+def _split_off_header(path: Path, body: Path, mapping: ColumnMap, encoding: str) -> Header:
+    """Copy the rows to `body`, as UTF-8 with one kind of line end, which strict reading needs."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with (
+            opener(path, "rt", encoding=encoding) as text,
+            body.open("w", encoding="utf-8") as copy,
+        ):
+            lines = [line.lstrip("\ufeff") for line in itertools.islice(text, MAX_TITLE_LINES)]
+            header = _header(lines, mapping)
+            copy.writelines(lines[header[0] + 1 :])
+            shutil.copyfileobj(text, copy)
+    except (UnicodeError, LookupError):
+        raise ValueError(
+            f"The text is not {encoding}: save it as UTF-8, or pass its encoding, such as "
+            "encoding='cp1252' or 'utf-16'."
+        ) from None
+    return header
+
+
+def _header(lines: list[str], mapping: ColumnMap) -> Header:
+    """Find the header among the first lines.
 
     DuckDB's own search goes by cell counts, so one malformed record can make it skip every row
     before it. The header is instead the earliest line that names the most fields.
     """
-    with path.open(encoding="utf-8-sig") as file:
-        lines = list(itertools.islice(file, MAX_TITLE_LINES))
     candidates = [
         (number, separator, [cell.strip() for cell in cells])
         for number, line in enumerate(lines)
@@ -182,7 +187,7 @@ def _header(path: Path, mapping: ColumnMap) -> tuple[int, str, list[str]]:
     if not candidates:
         raise ValueError("The file is empty: it needs a header and at least one row.")
 
-    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
+    def merit(candidate: Header) -> tuple[int, int]:
         known = count_known(candidate[2], mapping)
         return (known, 0) if known > 1 else (0, len(candidate[2]))
 
