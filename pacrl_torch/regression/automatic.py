@@ -1,6 +1,7 @@
 """Regressors made of others: one after another, or the best on held-out error."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,9 +35,9 @@ class Staged(Regressor):
         fine = self.second.fit(covariates, targets - coarse(covariates), seed=seed)
         return lambda new: coarse(new) + fine(new)
 
-    def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
-        coarse = self.first.fitted(covariates, targets, seed=seed)
-        return coarse.add_(self.second.fitted(covariates, targets - coarse, seed=seed))
+    def remove_fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+        misses = self.first.remove_fit(covariates, targets, seed=seed)
+        return self.second.remove_fit(covariates, misses, seed=seed)
 
 
 class Automatic(Regressor):
@@ -71,10 +72,8 @@ class Automatic(Regressor):
             return pool[0]
         training, test, truth = (covariates[kept], targets[kept]), covariates[held], targets[held]
         low, high = targets[rows].aminmax(dim=0)
-        errors = [
-            (member.fit(*training, seed=seed)(test).clamp(low, high) - truth).square_()
-            for member in pool
-        ]
+        fits = _predict_all(pool, *training, test, seed)
+        errors = [(fit.clamp(low, high) - truth).square_() for fit in fits]
         # No target counts for more because of its scale.
         weights = 1 / column_means(errors[0]).clamp_min(1e-300)
         best = 0
@@ -101,4 +100,27 @@ def _fast_pool(covariates: Covariates) -> list[Regressor]:
     waves = RandomFourier(size=48)
     if covariates.values is None:
         return [Ridge(), waves, RandomFourier()]
-    return [ValueRidge(), Staged(ValueRidge(), Ridge()), Staged(ValueRidge(), waves)]
+    values = ValueRidge()
+    return [values, Staged(values, Ridge()), Staged(values, waves)]
+
+
+def _predict_all(
+    pool: list[Regressor], covariates: Covariates, targets: Tensor, test: Covariates, seed: int
+) -> Iterator[Tensor]:
+    """Each member's predictions. A first stage that several share is fitted once."""
+
+    @cache
+    def stage(member: Regressor) -> tuple[Predictor, Tensor]:
+        predict = member.fit(covariates, targets, seed=seed)
+        return predict, predict(test)
+
+    @cache
+    def misses(member: Regressor) -> Tensor:
+        return targets - stage(member)[0](covariates)
+
+    for member in pool:
+        if isinstance(member, Staged):
+            fine = member.second.fit(covariates, misses(member.first), seed=seed)
+            yield stage(member.first)[1] + fine(test)
+        else:
+            yield stage(member)[1]

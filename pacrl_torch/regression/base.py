@@ -78,7 +78,11 @@ class Regressor(ABC):
 
     def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
         """The fit at its own rows."""
-        return self.fit(covariates, targets, seed=seed)(covariates)
+        return self.remove_fit(covariates, targets.clone(), seed=seed).neg_().add_(targets)
+
+    def remove_fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+        """Subtract the fit from its own targets, in place."""
+        return targets.sub_(self.fit(covariates, targets, seed=seed)(covariates))
 
     def cross_fit(
         self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0

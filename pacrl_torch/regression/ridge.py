@@ -106,15 +106,16 @@ class Ridge(Regressor):
 
         return predict
 
-    def fitted(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
+    def remove_fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
         """As the base class, but the design is made once."""
-        design, fits = self.design(covariates, seed), torch.empty_like(targets)
+        design = self.design(covariates, seed)
         for rows in self._blocks(covariates).values():
             parts = [(part, design(covariates[part])) for part in rows.split(CHUNK_ROWS)]
             weights = self._solve(parts, targets)
             for part, matrix in parts:
-                fits.index_copy_(0, part, matrix @ weights)
-        return fits
+                misses = targets.index_select(0, part).addmm_(matrix, weights, alpha=-1)
+                targets.index_copy_(0, part, misses)
+        return targets
 
     def cross_fit(
         self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0

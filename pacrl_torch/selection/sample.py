@@ -1,9 +1,10 @@
 """Every candidate's values and TD residuals on one batch of transitions."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ from .candidates import (
 LARGEST_VALUE = 1e36  # beyond this, a sum of a few values no longer fits in a float32
 WIDEST_STATE = 512
 PROJECTED_WIDTH = 64
+
+
+class Column(NamedTuple):
+    """One candidate's (n,) Q(s, a) and T̂Q - Q."""
+
+    values: Tensor
+    residuals: Tensor
 
 
 @dataclass(frozen=True)
@@ -57,35 +65,32 @@ class BellmanSample:
         """States and actions for a regressor, with the candidates' values unless declined."""
         return Covariates(self.states, logged_actions(self.data), self.values if values else None)
 
-    def columns(self, index: Tensor | list[int]) -> "BellmanSample":
-        """The same sample for some of the candidates, stored by rows."""
+    @classmethod
+    def of(cls, data: Transitions, columns: Sequence[Column]) -> "BellmanSample":
+        """Lay the columns side by side, a cache's worth of rows at a time."""
+        matrices = [data.rewards.new_empty(len(data), len(columns)) for _ in Column._fields]
+        for matrix, vectors in zip(matrices, zip(*columns, strict=True), strict=True):
+            pieces = zip(*(vector.split(CHUNK_ROWS) for vector in vectors), strict=True)
+            for rows, piece in zip(matrix.split(CHUNK_ROWS), pieces, strict=True):
+                torch.stack(piece, dim=1, out=rows)
+        return cls(data, *matrices)
 
-        def pick(matrix: Tensor) -> Tensor:
-            picked = matrix.new_empty(len(matrix), len(index))
-            for source, target in zip(
-                matrix.split(CHUNK_ROWS), picked.split(CHUNK_ROWS), strict=True
-            ):
-                target.copy_(source.T[index].T)
-            return picked
 
-        return replace(self, values=pick(self.values), residuals=pick(self.residuals))
+def distinct(columns: Sequence[Column], *, merge: bool = True) -> tuple[list[int], list[int]]:
+    """Columns in an order that depends on their contents alone, without copies if `merge`.
 
-    def distinct(self, *, merge: bool = True) -> tuple[list[int], Tensor]:
-        """Columns in an order that depends on their contents alone, without copies if `merge`.
-
-        Returns:
-            Those columns, and for each of the k the place among them of its equal.
-        """
-        pairs = list(zip(self.residuals.T, self.values.T, strict=True))
-        keys = [(float(d.square().sum()), float(d.sum()), float(q.sum())) for d, q in pairs]
-        kept: list[int] = []
-        places = [0] * len(pairs)
-        for k in sorted(range(len(pairs)), key=keys.__getitem__):
-            alike = merge and kept and keys[k] == keys[kept[-1]]
-            if not (alike and all(map(torch.equal, pairs[k], pairs[kept[-1]]))):
-                kept.append(k)
-            places[k] = len(kept) - 1
-        return kept, torch.tensor(places, device=self.values.device)
+    Returns:
+        The positions of those columns, and for each column the place among them of its equal.
+    """
+    keys = [(float(d.square().sum()), float(d.sum()), float(q.sum())) for q, d in columns]
+    kept: list[int] = []
+    places = [0] * len(columns)
+    for k in sorted(range(len(columns)), key=keys.__getitem__):
+        alike = merge and kept and keys[k] == keys[kept[-1]]
+        if not (alike and all(map(torch.equal, columns[k], columns[kept[-1]]))):
+            kept.append(k)
+        places[k] = len(kept) - 1
+    return kept, places
 
 
 def measure(
@@ -95,17 +100,18 @@ def measure(
     gamma: float,
     policy: Policy | None = None,
     limits: tuple[float, float] | None = None,
-) -> tuple[BellmanSample, list[int], dict[int, str]]:
+) -> tuple[dict[int, Column], dict[int, str]]:
     """Apply the empirical Bellman operator: T̂* or, given a policy, T̂^π.
 
     Returns:
-        The sample, the position among `candidates` of each of its columns, and why each other
-        candidate could not be used. `limits` truncates every candidate to that range.
+        By position, each usable candidate's column, and why each other could not be used.
+        `limits` truncates every candidate to that range.
     """
     actions, choices = logged_actions(data), next_choices(policy, data)
     needed = int(actions.max()) + 1
     odds: dict[int, Tensor] = {}
-    columns: dict[int, tuple[int, Tensor, Tensor]] = {}
+    columns: dict[int, Column] = {}
+    widths: dict[int, int] = {}
     failures: dict[int, str] = {}
     if choices is not None:
         # Checked before any candidate runs, so that none is blamed for the policy's fault.
@@ -130,18 +136,16 @@ def measure(
                 raise ValueError("it gave NaN")
             if not ends.abs().max() <= LARGEST_VALUE:
                 raise ValueError(f"it gave a value that is infinite or beyond {LARGEST_VALUE:g}")
-            columns[position] = (width, value, residual)
+            columns[position], widths[position] = Column(value, residual), width
         except Exception as error:  # One broken checkpoint must not cost the whole ranking.
             kind = "" if type(error) is ValueError else f"it raised {type(error).__name__}: "
             failures[position] = f"{kind}{error}"
-    failures |= _odd_widths({position: column[0] for position, column in columns.items()})
-    usable = [position for position in columns if position not in failures]
+    failures |= _odd_widths(widths)
+    usable = {k: column for k, column in columns.items() if k not in failures}
     if not usable:
         reasons = "; ".join(f"candidate {k}: {why}" for k, why in list(failures.items())[:3])
         raise ValueError(f"No candidate can be used ({reasons or 'none was given'}).")
-    values = torch.stack([columns[position][1] for position in usable]).T
-    residuals = torch.stack([columns[position][2] for position in usable]).T
-    return BellmanSample(data, values, residuals), usable, dict(sorted(failures.items()))
+    return usable, dict(sorted(failures.items()))
 
 
 def state_values(q_values: Tensor, odds: Tensor | None) -> Tensor:

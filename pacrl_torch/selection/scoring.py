@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..data.checks import check_at_least, check_count, check_delta
 from ..data.ranges import ReturnRange
+from ..data.transitions import Transitions
 from ..regression.automatic import as_regressor
 from ..regression.base import Regressor, totals
 from . import rivals
 from .bermin import Estimate, estimate, estimate_as_printed
 from .complexity import PaperConstants, delta_schedule
 from .regressors import EachItsOwn, LearnerRegressor
-from .sample import BellmanSample
+from .sample import BellmanSample, Column, distinct
 from .splits import assign_folds
 
 Selector = Literal["bermin", "td_error", "sbv", "bvft", "lstd_tournament"]
@@ -78,10 +79,12 @@ class Scorer:
         """Whether each candidate has its own regressor."""
         return isinstance(self.regressor, list | tuple)
 
-    def score(self, sample: BellmanSample, blocks: Tensor, usable: list[int]) -> Scores:
+    def score(self, data: Transitions, blocks: Tensor, by_position: dict[int, Column]) -> Scores:
         """Score each distinct function once, in an order that the user's list cannot change."""
-        kept, copies = sample.distinct(merge=not self.listed and self.penalty != "paper")
-        sample, given = sample.columns(kept), self._regressors()
+        usable, columns = list(by_position), list(by_position.values())
+        kept, places = distinct(columns, merge=not self.listed and self.penalty != "paper")
+        sample = BellmanSample.of(data, [columns[k] for k in kept])
+        copies, given = blocks.new_tensor(places), self._regressors()
         regressor = EachItsOwn([given[usable[k]] for k in kept]) if self.listed else given[0]
         parts = {"td_error": rivals.td_error(sample)[copies]}
         if self.selector != "bermin":

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..data.checks import check_gamma
@@ -90,12 +89,12 @@ def select(
     limits = (declared.low, declared.high) if declared and truncate else None
     blocks = row_blocks(data)
 
-    sample, usable, failures = measure(pool, data, gamma=gamma, policy=policy, limits=limits)
+    columns, failures = measure(pool, data, gamma=gamma, policy=policy, limits=limits)
     for position, why in failures.items():
         warnings.warn(f"select left out {pool.names[position]}: {why}.", stacklevel=2)
     if scorer.listed and len(regressor) != len(pool.drawn):
         raise ValueError(f"regressor lists {len(regressor)} for {len(pool.drawn)} candidates.")
-    scores = scorer.score(sample, blocks, usable)
+    scores, usable = scorer.score(data, blocks, columns), list(columns)
 
     order = scores.precedence.argsort(stable=True)
     order = order[scores.total[order].argsort(stable=True)]

@@ -105,7 +105,7 @@ def test_each_target_gets_its_own_penalty():
 def test_shortcuts_agree_with_the_plain_fit():
     covariates, targets, _ = planted(5000)
     staged, folds = Staged(ValueRidge(), RandomFourier(size=8)), torch.arange(5000) % 3
-    plain = Regressor.fitted(staged, covariates, targets)
+    plain = staged.fit(covariates, targets)(covariates)
     assert torch.allclose(staged.fitted(covariates, targets), plain)
     ridge = Ridge(penalty=1e-9)
     plain = Regressor.cross_fit(ridge, covariates, targets, folds)

@@ -4,13 +4,14 @@ import torch
 
 import pacrl_torch as pacrl
 from pacrl_torch.selection import rivals
-from pacrl_torch.selection.sample import measure
+from pacrl_torch.selection.sample import BellmanSample, measure
 
 
 @pytest.fixture(scope="module")
 def sample(world):
     tables = [world.tables[0], world.tables[2], world.tables[3], 1e5 * world.tables[0]]
-    return measure(tables, world.data[:300], gamma=0.9)[0]
+    data = world.data[:300]
+    return BellmanSample.of(data, list(measure(tables, data, gamma=0.9)[0].values()))
 
 
 def test_td_error(world, sample):

@@ -33,8 +33,8 @@ def speed(repeats: int, sizes: tuple[int, ...] = (12_500, 50_000, 200_000)) -> s
                 for k, q in enumerate(problem.candidates.values())
             ]
             call = partial(select, pairs, data, gamma=problem.domain.gamma)
-            ours = min(_timed(call)[0] for _ in range(repeats))
-            rival = min(_timed(partial(call, selector="bvft"))[0] for _ in range(repeats))
+            calls = (call, partial(call, selector="bvft"))
+            ours, rival = np.min([[_timed(c)[0] for c in calls] for _ in range(repeats)], axis=0)
             rows.append([family, f"{size:,}", f"{ours:.3f}", f"{rival:.2f}", f"{rival / ours:.1f}"])
     return markdown_table(["", "transitions", "BERMIN", "BVFT", "ratio"], rows)
 
