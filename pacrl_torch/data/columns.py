@@ -90,7 +90,7 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[st
         if not fields[field]:
             raise ValueError(
                 f"No column holds the {field}: the columns are {_listed(names)}. Name one "
-                f"{NAMES[field][2]!r}, or pass columns={{{field!r}: 'its name'}}."
+                f"{NAMES[field][1]!r}, or pass columns={{{field!r}: 'its name'}}."
             )
     if "next_observations" not in map(field_called, mapping):
         fields["next_observations"] = _successors(fields, free)
