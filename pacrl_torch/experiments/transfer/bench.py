@@ -18,7 +18,7 @@ from ...features.base import FeatureMap
 from ...features.rows import Rows
 from ...posteriors.prior import GaussianPrior
 from . import baselines, reference
-from .suite import PAPER_STD, PRIORS, TASKS, Cell
+from .suite import PAPER_STD, TASKS, Cell
 
 Tensors = dict[str, Tensor]
 
@@ -59,11 +59,24 @@ class TaskBench:
 
     @cached_property
     def prior_means(self) -> Tensors:
-        """The weights of each kind of prior."""
+        """The weights of each of the suite's priors."""
         options = {"shift": self.task.shift, "scale": self.task.scale}
         return self._cached(
             "priors", lambda: reference.prior_means(self.domain, self.features, **options)
         )
+
+    def prior_mean(self, kind: str) -> Tensor | None:
+        """The weights of one kind of prior; None if it is absent."""
+        if kind == "absent":
+            return None
+        return self._source_mean if kind == "source" else self.prior_means[kind]
+
+    @cached_property
+    def _source_mean(self) -> Tensor:
+        def fit() -> Tensors:
+            return {"mean": reference.source_mean(self.domain, self.features)}
+
+        return self._cached("source", fit)["mean"]
 
     def error(self, values: Tensor) -> float:
         """The true error of (n,) values at `truth.states`, clipped to the range."""
@@ -80,9 +93,8 @@ class TaskBench:
 
     def problem(self, cell: Cell, seed: int) -> Problem:
         """One run of a cell. Cells that differ only in their prior share the sample."""
-        domain, prior = self.domain, None
-        if cell.prior != "absent":
-            prior = GaussianPrior(self.prior_means[cell.prior], std=PAPER_STD)
+        domain, mean = self.domain, self.prior_mean(cell.prior)
+        prior = None if mean is None else GaussianPrior(mean, std=PAPER_STD)
         options = {
             "gamma": domain.gamma,
             "reward_range": domain.reward_range,
@@ -96,10 +108,10 @@ class TaskBench:
         """One run's errors: of the paper's family, (ridges, λs), and of cross-validated LSTD."""
         # The suite's priors share their work; the paper's tables need only their own.
         own = cell.prior == "source"
-        kinds = ["source"] if own else [kind for kind in PRIORS if kind != "absent"]
+        means = {"source": self._source_mean} if own else self.prior_means
         name = f"{'source' if own else 'baselines'}-{_run_name(cell, seed)}"
         if name not in self._errors:
-            found = self._cached(name, lambda: self._baselines(self._sample(cell, seed), kinds))
+            found = self._cached(name, lambda: self._baselines(self._sample(cell, seed), means))
             self._errors[name] = {kind: table.clone() for kind, table in found.items()}
         errors = self._errors[name]
         return errors[cell.prior], float(errors["cross_validated"])
@@ -111,12 +123,12 @@ class TaskBench:
 
         return Transitions(**self._cached(f"sample-{_run_name(cell, seed)}", draw))
 
-    def _baselines(self, data: Transitions, kinds: list[str]) -> Tensors:
+    def _baselines(self, data: Transitions, means: Tensors) -> Tensors:
         gamma, limits = self.domain.gamma, self.domain.value_range
         path = self.rows @ baselines.ridge_path(td_moments(data, self.features, gamma=gamma))
         errors = {"absent": self.truth.errors(limits.clip(path))[:, None]}
-        for kind in kinds:
-            family = baselines.paper_family(path, self.rows @ self.prior_means[kind])
+        for kind, mean in means.items():
+            family = baselines.paper_family(path, self.rows @ mean)
             errors[kind] = torch.stack([self.truth.errors(limits.clip(v)) for v in family], dim=1)
         chosen = baselines.cross_validate_ridge(data, self.features, gamma=gamma, limits=limits)
         return errors | {"cross_validated": errors["absent"][chosen, 0].clone()}

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ...domains.base import Domain
-from ...domains.finite import FiniteMDP
 from ...domains.priors import source_prior
 from ...domains.truth import Truth
 from ...features.base import FeatureMap
@@ -50,7 +49,9 @@ def prior_means(
     gram = weighted @ rows
     # The ridge only settles the directions that these states leave open.
     gram += 1e-7 * gram.diagonal().mean() * torch.eye(features.size, dtype=torch.float64)
-    means = {kind: torch.linalg.solve(gram, weighted @ target) for kind, target in targets.items()}
-    if not isinstance(domain, FiniteMDP):
-        means["source"] = source_prior(domain, features, trajectories=50_000, seed=TEST_SEED).mean
-    return means
+    return {kind: torch.linalg.solve(gram, weighted @ target) for kind, target in targets.items()}
+
+
+def source_mean(domain: Domain, features: FeatureMap) -> Tensor:
+    """The paper's θ0: LSTD on a very large sample of the source task."""
+    return source_prior(domain, features, trajectories=50_000, seed=TEST_SEED).mean

@@ -105,7 +105,7 @@ def score_cell(
         errors.append(bench.truth.error(values))
         lams.append(result.lam)
     ridge, lam, baseline = hindsight(bench, cell, seeds)
-    prior = bench.prior_means.get(cell.prior)
+    prior = bench.prior_mean(cell.prior)
     return Score(
         cell=cell,
         errors=errors,
