@@ -137,13 +137,22 @@ def thinned(rows: Tensor, most: int) -> Tensor:
     return rows[:: -(-len(rows) // most)]
 
 
+def principal_components(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues, rising, and eigenvectors of a Gram matrix.
+
+    LAPACK can fail on many equal eigenvalues, so they are first parted at the level of rounding.
+    """
+    steps = torch.linspace(0, 1e-14, len(gram), dtype=gram.dtype, device=gram.device)
+    return torch.linalg.eigh(gram + torch.diag(steps * gram.diagonal().max()))
+
+
 def principal_axes(observations: Tensor, most: int) -> Callable[[Tensor], Tensor]:
     """The map that standardises, and then keeps at most `most` axes, of mean variance 1."""
     standardise = standardiser(observations)
     if observations.shape[1] <= most:
         return standardise
     examples = standardise(thinned(observations, 2048))
-    variances, axes = torch.linalg.eigh(examples.T @ examples / len(examples))
+    variances, axes = principal_components(examples.T @ examples / len(examples))
     axes = axes[:, -most:] / variances[-most:].mean().clamp_min(1e-12).sqrt()
     return lambda other: standardise(other) @ axes
 

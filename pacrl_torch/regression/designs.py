@@ -4,10 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..data.checks import check_count
 from .base import Covariates, principal_axes, standardiser, thinned
 from .ridge import Design, Ridge
+
+MOST_INTERCEPTS = 64  # more actions than this share one
 
 
 class ValueRidge(Ridge):
@@ -33,6 +36,8 @@ class ValueRidge(Ridge):
 
         every = torch.arange(len(covariates), device=examples.device)
         standardise = standardiser(contrasts(covariates[thinned(every, 8192)]))
+        if actions > MOST_INTERCEPTS:
+            return lambda rows: pad(standardise(contrasts(rows)), (0, 1), value=1.0)
         return lambda rows: torch.cat([standardise(contrasts(rows)), rows.indicators(actions)], 1)
 
 

@@ -14,6 +14,7 @@ from .base import (
     Predictor,
     Regressor,
     column_squares,
+    principal_components,
     rows_by_code,
     standardiser,
 )
@@ -49,7 +50,7 @@ class RidgeMoments:
         Without a penalty, each target takes the one with the least generalised cross-validation
         error, from a grid that follows the scale of the design.
         """
-        eigenvalues, basis = torch.linalg.eigh(self.gram)
+        eigenvalues, basis = principal_components(self.gram)
         eigenvalues = eigenvalues.clamp_min(0)[:, None]
         projections = basis.T @ self.cross
         if penalty is not None:

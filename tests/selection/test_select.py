@@ -266,3 +266,17 @@ def test_rare_chance_in_smooth_dynamics_is_noise_not_error(slip, hazard):
     values = 10 * states[:, None] + shifts
     gaps = states[:, None] + 0.9 * (1 - hazard) * (values + 10 * mean_step) - values
     np.testing.assert_allclose(choice.scores, (gaps**2).mean(0), atol=0.03, rtol=0.15)
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": 50}, {"penalty": "paper"}, {"selector": "sbv"}])
+def test_more_actions_than_rows(options):
+    generator = np.random.default_rng(0)
+    data = pacrl.Transitions(
+        observations=generator.normal(size=(13, 4)),
+        next_observations=generator.normal(size=(13, 4)),
+        actions=generator.integers(1000, size=13),
+        rewards=np.ones(13),
+    )
+    flat = [np.full((2, 13, 1000), level) for level in (10.0, 40.0)]
+    choice = select(flat, data, **options)
+    assert choice.index == 0 and choice.scores.isfinite().all()
