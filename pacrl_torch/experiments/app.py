@@ -26,10 +26,10 @@ INPUT_ERRORS = (ValueError, OSError, ImportError, OmegaConfBaseException, Instan
 def train(config: DictConfig) -> None:
     """Run ``config.task``. Bad input ends in one line; any other fault keeps its stack trace."""
     settings = HydraConfig.get()
+    path, swept = Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
     try:
-        check(config)
-        path = Path(settings.runtime.output_dir)
-        with run_directory(path, config, list(settings.overrides.task)) as directory:
+        with run_directory(path, config, settings.overrides.task, keep_failed=swept) as directory:
+            check(config)
             build(config, "task", config, directory)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -38,7 +38,7 @@ def train(config: DictConfig) -> None:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         message = f"error: {one_line(error)}"
-        if settings.mode == RunMode.MULTIRUN:  # An exit would cancel the sweep's other runs.
+        if swept:  # An exit would cancel the sweep's other runs.
             print(f"run {settings.job.num}: {message}", file=sys.stderr)
             raise CompactHydraException(f"{message} (run {settings.job.num})") from None
         raise SystemExit(message) from None

@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from omegaconf import DictConfig
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from pacrl_torch.experiments.config import plain
 from pacrl_torch.experiments.directory import flatten
@@ -28,14 +30,19 @@ class Board:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.writer = SummaryWriter(str(directory), flush_secs=5)
         self._steps: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.writer.close()
+        if "writer" in vars(self):
+            self.writer.close()
+
+    @cached_property
+    def writer(self) -> SummaryWriter:
+        """Opened on first use, so that a run which is refused leaves no event file."""
+        return SummaryWriter(str(self.directory), flush_secs=5)
 
     def scalars(self, values: Mapping[str, float | None], *, step: int | None = None) -> None:
         """Log each value that is not None. Without ``step``, every tag counts its own steps."""
@@ -68,7 +75,11 @@ class Board:
         entries |= flatten(plain(config))
         settings = {key: _simple(value) for key, value in entries.items() if not key.endswith("_")}
         known = {tag: value for tag, value in metrics.items() if value is not None}
-        self.writer.add_hparams(settings, known, run_name=".")
+        # add_hparams would start a second event file, after which TensorBoard ignores the first.
+        assert self.writer.file_writer is not None
+        for summary in hparams(settings, known):
+            self.writer.file_writer.add_summary(summary)
+        self.scalars(known)
 
 
 def _simple(value: Any) -> bool | int | float | str:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from io import StringIO
@@ -18,12 +19,14 @@ RESULT = "result.json"
 
 
 @contextmanager
-def run_directory(path: Path, config: DictConfig, overrides: Sequence[str]) -> Iterator[Path]:
+def run_directory(
+    path: Path, config: DictConfig, overrides: Sequence[str], *, keep_failed: bool = False
+) -> Iterator[Path]:
     """Claim ``path`` for this run and record its config there.
 
     Under ``torchrun`` every process computes the same result, so only the first reports it.
     """
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         with TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
             yield Path(scratch)
         with suppress(OSError):  # Hydra made it. It is not empty if the first process shares it.
@@ -35,7 +38,20 @@ def run_directory(path: Path, config: DictConfig, overrides: Sequence[str]) -> I
         raise ValueError(f"{path} holds another run; choose another hydra.run.dir") from None
     OmegaConf.save(config, path / RECORDS / "config.yaml")
     (path / OVERRIDES).write_text(json.dumps(list(overrides)), encoding="utf-8")
-    yield path
+    try:
+        yield path
+    except Exception:
+        # A run that wrote nothing frees its directory for the corrected command.
+        if not keep_failed and list(path.iterdir()) == [path / RECORDS]:
+            shutil.rmtree(path / RECORDS)
+            with suppress(OSError):
+                path.rmdir()
+        raise
+
+
+def is_first_process() -> bool:
+    """False for all of ``torchrun``'s processes but one."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def write_result(directory: Path, result: Mapping[str, Any]) -> None:

@@ -123,11 +123,12 @@ def test_a_single_loss_falls_and_only_a_proved_one_is_called_a_bound(train, opti
     ],
     ids=lambda each: each[-1] if isinstance(each, list) else "",
 )
-def test_bad_input_is_one_line(train, arguments, words):
+def test_bad_input_is_one_line_and_leaves_no_run(train, arguments, words, tmp_path):
     with pytest.raises(SystemExit) as stop:
         train(*arguments)
     assert words in stop.value.code
     assert "\n" not in stop.value.code
+    assert not list(tmp_path.glob("outputs/*/*"))
 
 
 def test_a_mistyped_option_fits_one_screen(train, capsys):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from torch import Tensor
 
 from pacrl_torch.experiments.board import new_figure
@@ -30,6 +31,7 @@ def certificate_figure(
             axes.axhline(level, color=color, linestyle=style, label=f"{label} ({level:.3g})")
     axes.set(xlabel="step", ylabel="mean squared value error", yscale="log")
     _plain_log_ticks(axes)
+    axes.set_xlim(-0.5, max([2, *map(len, descents)]) - 0.5)
     axes.locator_params(axis="x", integer=True)
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize="small")
     return figure
@@ -77,4 +79,6 @@ def _plain_log_ticks(axes: Axes) -> None:
     """The default labels are typeset as mathematics, whose parser takes a while to start."""
     axes.yaxis.set_major_formatter("{x:g}")
     low, high = axes.get_ylim()
-    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 30 * low else "")
+    if high > 5 * low:
+        axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))

@@ -24,7 +24,7 @@ from pacrl_torch.posteriors.gaussian import GaussianPosterior
 from pacrl_torch.posteriors.interpolated import LambdaPosterior
 from pacrl_torch.posteriors.prior import GaussianPrior, Posterior
 
-CURVE_POINTS = 21
+CURVE_POINTS = 21  # closer together near λ = 0, where a loss turns fastest
 
 
 def two_stage(
@@ -164,7 +164,7 @@ def _holder_of_lambda(objective: BoundLoss[Any], posterior: Posterior) -> Any:
 @torch.no_grad()
 def _along_lambda(objective: BoundLoss[Any], posterior: Posterior, trust: Any) -> torch.Tensor:
     fitted, points = trust.lam.item(), []
-    for lam in sorted({*torch.linspace(0, 1, CURVE_POINTS).tolist(), fitted}):
+    for lam in sorted({*torch.linspace(0, 1, CURVE_POINTS).square().tolist(), fitted}):
         trust.lam = lam
         points.append((lam, objective(posterior).item()))
     trust.lam = fitted

@@ -1,6 +1,5 @@
 """Follow a descent: every step goes to TensorBoard, to a progress line and into a history."""
 
-import os
 import sys
 from collections.abc import Mapping
 from threading import Event, Thread
@@ -9,6 +8,7 @@ from typing import Self
 from tqdm import tqdm
 
 from pacrl_torch.experiments.board import Board
+from pacrl_torch.experiments.directory import is_first_process
 
 SHOWN = ("objective/total", "bound/total", "posterior/lambda")
 
@@ -25,7 +25,7 @@ class Progress:
             delay=self._interval / 2,
             miniters=0,
             leave=False,
-            disable=os.environ.get("RANK", "0") != "0",
+            disable=not is_first_process(),
         )
         self._done, self._clock = Event(), Thread(target=self._tick, daemon=True)
 

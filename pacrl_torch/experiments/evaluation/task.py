@@ -56,11 +56,10 @@ def run(config: DictConfig, directory: Path, *, true_states: int) -> None:
         board.text("summary", summary)
         finals = _final_scalars(result, record)
         board.hparams(config, finals)
-        # Logged again at the bound's last step, these are level lines beside its descent.
-        if steps := sum("bound/total" in step for step in progress.history):
-            board.scalars(finals, step=steps - 1)
-        together = ["bound/total", "final/certified_error", "true_error/pac_bayes"]
-        board.chart("true error against the certificate", together)
+        levels = {tag: finals.get(tag) for tag in ("final/certified_error", "true_error/pac_bayes")}
+        for _ in range(1, sum("bound/total" in step for step in progress.history)):
+            board.scalars(levels)  # level lines beside the bound's descent
+        board.chart("true error against the certificate", ["bound/total", *levels])
     write_result(directory, record | {"threads": torch.get_num_threads()})
     print(f"{summary}\n\nSaved in {directory}")
     print(f"To look: tensorboard --logdir {shlex.quote(str(directory))}")
