@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 TRAIN = "from pacrl_torch.experiments.cli import main; main()"
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python")
 
 
 class Bench:
@@ -48,7 +49,7 @@ class Bench:
             self.job("datasets", name, path=str(path), transitions=transitions)
         return str(path)
 
-    def job(self, module: str, name: str, **options: Any) -> Figures:
+    def job(self, module: str, name: str, /, **options: Any) -> Figures:
         """Run a job of this folder in our interpreter."""
         return self._work(sys.executable, module, name, options)
 
@@ -61,10 +62,11 @@ class Bench:
         runs = [self._run([sys.executable, *arguments])[0] for _ in range(repeats)]
         return min(runs, key=lambda figures: figures["seconds"])
 
-    def train(self, *overrides: str, repeats: int = 1) -> Figures:
+    def train(self, *overrides: str, repeats: int = 1, processes: int = 1) -> Figures:
         """A whole ``pacrl-train`` command, with the accuracy from its ``result.json``."""
         earlier = set(self.scratch.glob("outputs/*/*/result.json"))
-        figures = self.python("-c", TRAIN, *overrides, repeats=repeats)
+        launcher = [*TORCHRUN, f"--nproc-per-node={processes}", sys.executable] * (processes > 1)
+        figures = self.python(*launcher, "-c", TRAIN, *overrides, repeats=repeats)
         for path in set(self.scratch.glob("outputs/*/*/result.json")) - earlier:
             result = json.loads(path.read_text(encoding="utf-8"))
             figures["error"] = (result.get("true_error") or {}).get("pac_bayes")

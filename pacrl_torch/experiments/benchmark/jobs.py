@@ -91,6 +91,29 @@ def select(timed: Timed, *, path: str, rival: bool = False) -> None:
         timed(lambda: pacrl.select(candidates, data, gamma=gamma))
 
 
+def control(timed: Timed, *, path: str, name: str) -> None:
+    """One of the functions that fit action values, on 256 tiles for each action."""
+    logs = dict(np.load(path))
+    data, features, task = _transitions(logs), _tiles(logs, 4, 8), _task(logs)
+    del task["stationary"]
+    # Push with the velocity, once it passes a threshold.
+    policies = [lambda states, least=least: 2 * (states[:, 1] > least) for least in (0, 0.01, 0.02)]
+    calls = {
+        "evaluate with policy=": lambda: pacrl.evaluate(data, features, policy=policies[0], **task),
+        "fitted_q_iteration": lambda: pacrl.fitted_q_iteration(data, features, gamma=task["gamma"]),
+        "lspi": lambda: pacrl.lspi(data, features, gamma=task["gamma"]),
+        "select_policy among 3": lambda: pacrl.select_policy(
+            policies, data, features=[features], **task
+        ),
+    }
+    timed(calls[name])
+
+
+def plan(timed: Timed) -> None:
+    """The sample that a certificate of 0.1 needs."""
+    timed(lambda: pacrl.plan(0.1, gamma=0.9, reward_range=(0, 1), stationary=True))
+
+
 def load(timed: Timed, *, path: str, rival: bool = False) -> None:
     """`load`, or DuckDB's reader with no checks and no episodes."""
     timed(lambda: duckdb.read_csv(path).fetchnumpy() if rival else pacrl.load(path))

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from pacrl_torch.experiments.benchmark.harness import Bench, Figures
 
+LOGS = ("domain=logs", "domain.gamma=0.9", "domain.return_range=[0,10]", "domain.stationary=true")
+CAR_TILES = ("features=tiles", "features.low=[-1.2,-0.07]", "features.high=[0.6,0.07]")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -86,6 +89,7 @@ def certify(bench: Bench) -> Iterator[Row]:
     for size in (1000, bench.scaled(1_000_000)):
         ours = bench.job("jobs", "certify", path=bench.data("car", size), reference=reference)
         yield Row(f"certify a given critic, {size:,} rows", ours)
+    yield Row("plan a sample", bench.job("jobs", "plan"))
 
 
 def select(bench: Bench) -> Iterator[Row]:
@@ -94,6 +98,13 @@ def select(bench: Bench) -> Iterator[Row]:
         ours, rival = (bench.job("jobs", "select", path=path, rival=way) for way in (False, True))
         job = f"select, 30 candidates, {size:,} rows"
         yield Row(job, ours, "vectorised BVFT", rival, faster=faster)
+
+
+def control(bench: Bench) -> Iterator[Row]:
+    size = bench.scaled(50_000)
+    for name in ("evaluate with policy=", "fitted_q_iteration", "lspi", "select_policy among 3"):
+        ours = bench.job("jobs", "control", path=bench.data("car", size), name=name)
+        yield Row(f"{name}, {size:,} rows", ours)
 
 
 def files(bench: Bench) -> Iterator[Row]:
@@ -117,16 +128,20 @@ def startup(bench: Bench) -> Iterator[Row]:
 def commands(bench: Bench) -> Iterator[Row]:
     for overrides in ("domain=mountain_car", "bound=pac_bayes", "task=select domain=mountain_car"):
         yield Row(f"pacrl-train {overrides}", bench.train(*overrides.split()))
-    logs = ("domain=logs", "domain.gamma=0.9", "domain.return_range=[0,10]")
     for size in (1000, bench.scaled(1_000_000)):
-        ours = bench.train(*logs, f"domain.path='{bench.data('car', size, 'csv')}'")
+        ours = bench.train(*LOGS, f"domain.path='{bench.data('car', size, 'csv')}'")
         yield Row(f"pacrl-train domain=logs, {size:,} rows of CSV", ours)
 
 
-def sweep(bench: Bench) -> Iterator[Row]:
-    seeds = "seed=0,1,2,3,4,5"
+def parallel(bench: Bench) -> Iterator[Row]:
+    seeds = "seed=0,1,2,3"
     ours, rival = bench.train("sweep=joblib", seeds), bench.train("--multirun", seeds)
-    yield Row("pacrl-train sweep=joblib, 6 seeds", ours, "one after another", rival)
+    yield Row("pacrl-train sweep=joblib, 4 seeds", ours, "one after another", rival)
+    size = bench.scaled(10_000_000)
+    path = bench.data("car", size, "parquet")
+    command = (*LOGS, f"domain.path='{path}'", "domain.stream=true", *CAR_TILES)
+    ours, rival = (bench.train(*command, processes=count) for count in (2, 1))
+    yield Row(f"torchrun, 2 processes, {size:,} rows", ours, "1 process", rival)
 
 
 def cuda(bench: Bench) -> Iterator[Row]:
@@ -141,8 +156,8 @@ def cuda(bench: Bench) -> Iterator[Row]:
         yield Row(f"evaluate on the GPU, {size:,} rows, {kind}", gpu, "the CPU", cpu)
 
 
-_API = (lstd, evaluate, cartpole, step, stream, sparse, certify, select, files)
+_API = (lstd, evaluate, cartpole, step, stream, sparse, certify, select, control, files)
 ROWS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    each.__name__: each for each in (*_API, startup, commands, sweep, cuda)
+    each.__name__: each for each in (*_API, startup, commands, parallel, cuda)
 }
 DEFAULT_ROWS = [name for name in ROWS if name != "cuda"]

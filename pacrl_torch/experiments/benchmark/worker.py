@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 MOST_REPEATS = 200
-SECONDS_OF_REPEATS = 2.0
+SECONDS_OF_REPEATS = 1.0
+ONCE_IS_ENOUGH = 10.0  # seconds; a shorter job runs at least twice, since its first call is cold
 
 
 def main(file: str, job: str, options: str, clock: str = "wall") -> None:
@@ -25,7 +26,8 @@ def main(file: str, job: str, options: str, clock: str = "wall") -> None:
             start = now()
             result = work()
             times.append(now() - start)
-            if len(times) == MOST_REPEATS or sum(times) > SECONDS_OF_REPEATS:
+            enough = ONCE_IS_ENOUGH if len(times) == 1 else SECONDS_OF_REPEATS
+            if len(times) == MOST_REPEATS or sum(times) > enough:
                 return result
             del result  # or two results would count toward the peak memory
 
