@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -33,6 +34,9 @@ def main() -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(USAGE.format(groups="\n".join(_groups())))
         return
+    # Without its launcher Hydra would complain about the commas instead.
+    if {"sweep=joblib", "sweep=slurm"} & set(sys.argv) and not find_spec("hydra_plugins"):
+        raise SystemExit('error: sweeps need their launchers; in a clone, pip install ".[sweep]"')
     from pacrl_torch.experiments.app import train
 
     train()
