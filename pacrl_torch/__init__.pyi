@@ -3,6 +3,7 @@ from .bellman.moments import td_moments as td_moments
 from .bellman.variance import known_variance as known_variance
 from .bounds.certificate import Certificate as Certificate
 from .bounds.pac_bayes import PACBayesLoss as PACBayesLoss
+from .bounds.plug_in import PlugInLoss as PlugInLoss
 from .bounds.result import Result as Result
 from .bounds.result import load_features as load_features
 from .bounds.result import load_prior as load_prior

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.checks import check_count, check_gamma
 from ..data.episodes import find_episodes
 from ..data.transitions import Transitions
-from ..features.base import MAX_DENSE_FEATURES, as_features
+from ..features.base import MAX_DENSE_FEATURES, FeatureMap, as_features
 from ..features.rows import Rows
 from .windows import windows
 
@@ -55,16 +55,21 @@ class Moments:
         return total / self.count
 
 
+def require_dense(features: FeatureMap) -> None:
+    """Refuse features that are too many for d × d matrices."""
+    if features.size > MAX_DENSE_FEATURES:
+        raise ValueError(
+            f"Dense moments of {features.size:,} features are past the limit of "
+            f"{MAX_DENSE_FEATURES:,}. Use fewer features, or evaluate, which keeps them sparse."
+        )
+
+
 def td_moments(
     data: Transitions, features: Callable[[Tensor], Any], *, gamma: float, horizon: int = 1
 ) -> Moments:
     """Sum the moments of the ``horizon``-step targets from every row, cut at the episode's end."""
     gamma, encoder = check_gamma(gamma), as_features(features, data.observations)
-    if encoder.size > MAX_DENSE_FEATURES:
-        raise ValueError(
-            f"Dense moments of {encoder.size:,} features are past the limit of "
-            f"{MAX_DENSE_FEATURES:,}. Use fewer features, or evaluate, which keeps them sparse."
-        )
+    require_dense(encoder)
     if check_count(horizon, "horizon") == 1:  # needs no episodes, so any rows will do
         ends, returns = data.next_observations, data.rewards
         discounts = gamma * (~data.terminations).double()

@@ -2,33 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..bellman.design import Design, Piece, Sums
 from ..posteriors.prior import GaussianPrior
-from .evidence import Evidence, Noise
-from .kernels import constant_weights, kernel_shapes
+from .equations import Equations
+from .evidence import Evidence
+from .hypotheses import Hypotheses
+from .kernels import kernel_shapes
+from .long_targets import long_correction, long_sums
 
-T = dict(
-    pseudo=5.0,
-    pooled=0.2,
-    multi=True,
-    local=0,
-    small=30,
-    prec=2.0,
-    reward=False,
-    lev2=0.3,
-    boost=1.0,
-)
-BUCKETS = 1024
-MAX_LOCATED = 64  # coordinates of an observation up to which features are located from the data
+PILOT_RIDGE = 0.02  # in pseudo-observations, as is the next
+SPREAD_RIDGE = 0.3
+NOISE_SHARE = 0.5  # shrinkage compounds through the Bellman equation, so a solve uses less of it
+SPARSE_ROUNDS = 3
+Listener = Callable[[Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A Gaussian over the weights, the λ of each prior, and the loss along λ if it was asked for."""
+    """A Gaussian over the weights, each prior's λ, and the loss along λ if steps were reported."""
 
     mean: Tensor
     variances: Tensor
@@ -41,191 +37,121 @@ def fit(
     priors: Sequence[GaussianPrior],
     *,
     structure: str = "auto",
-    on_step: Callable[[Tensor, Tensor], None] | None = None,
+    width: float = 0.0,
+    on_step: Listener | None = None,
 ) -> Fit:
-    features, gamma = design.features, design.gamma
-    centres = features.centres
-    opaque = centres is None and features.roughness is None
+    """Fit the weights in two passes over the design.
 
-    def moments(piece: Piece) -> Sums:
-        rows, ones = piece.rows, torch.ones_like(piece.returns)
-        changes = [piece.change(prior.mean) for prior in priors]
-        columns = torch.stack([*changes, 1 - piece.discounts, piece.returns], 1)
-        sums = {
-            "gram": rows.cross(rows),
-            "ahead": rows.cross(piece.ends, piece.discounts),
-            "target": rows.transposed_times(piece.returns),
-            "sums": rows.transposed_times(ones),
-            "simple": columns.T @ columns,
-            "counts": ones.new_tensor([len(ones), len(piece.episodes)]),
-        }
-        if opaque:
-            points = piece.episodes.data.observations.reshape(len(ones), -1).double()
-            points = torch.cat([ones[:, None], points[:, :MAX_LOCATED]], 1)
-            squares = rows.squared()
-            sums["located"] = squares.transposed_times(points)
-            sums["fourth"] = squares.squared().transposed_times(ones)
-        return sums
-
-    first = design.sum(moments)
-    gram, (count, chunks) = first["gram"], first["counts"].tolist()
-    size = len(gram)
-    means = torch.stack([p.mean for p in priors], 1) if priors else gram.new_zeros(size, 0)
-    diagonal = gram.diagonal()
-    seen = (diagonal > 1e-150).nonzero().squeeze(1)
-    if len(seen) == 0:
-        weights = gram.new_ones(len(priors)) / max(len(priors), 1)
-        return Fit(means @ weights, torch.ones_like(diagonal), weights)
-    scale = diagonal[seen].rsqrt()
-    values, vectors = torch.linalg.eigh(gram[seen][:, seen] * torch.outer(scale, scale))
-    kept = values > 1e-10 * values[-1]
-    whitener = gram.new_zeros(size, int(kept.sum()))
-    whitener[seen] = scale[:, None] * vectors[:, kept] * values[kept].rsqrt()
-    rank = whitener.shape[1]
-
-    sizes = torch.ones_like(diagonal)
-    if opaque:
-        sizes[:] = (first["fourth"] / diagonal)[seen].sqrt().median()
-        sizes[seen] = (first["fourth"] / diagonal)[seen].sqrt().clamp(min=1e-100)
-        located = first["located"]
-        middle = located[:, 1:].sum(0) / located[:, 0].sum()
-        centres = torch.where(located[:, :1] > 1e-150, located[:, 1:] / located[:, :1], middle)
-        centres = (centres - middle) / centres.std(0, correction=0).clamp(
-            min=1e-9 * middle.abs() + 1e-150
-        )
-    elif centres is not None:
-        centres = centres.to(gram)
-
-    simple = first["simple"]
-    norms = simple.diagonal()[:-1].sqrt().clamp(min=1e-150)
-    coefficients = (
-        torch.linalg.pinv(simple[:-1, :-1] / torch.outer(norms, norms), rtol=1e-10, hermitian=True)
-        @ (simple[:-1, -1] / norms)
-        / norms
+    Args:
+        width: of the declared range of returns, or 0.
+        on_step: called with λ and the loss at each step of the descent.
+    """
+    equations = Equations(design, priors)
+    if len(equations.spectrum) == 0:  # all features are 0, so the data says nothing
+        weights = equations.vector.new_ones(len(priors)) / max(len(priors), 1)
+        return Fit(equations.means @ weights, torch.ones_like(equations.vector), weights)
+    shapes = kernel_shapes(
+        priors,
+        structure=structure,
+        sizes=equations.sizes,
+        centres=equations.centres,
+        roughness=design.features.roughness,
     )
-    energy = simple[-1, -1] + (simple[-1, -1] == 0) * (simple.diagonal()[:-2].sum() + 1e-30)
-    unexplained = (simple[-1, -1] - coefficients @ simple[:-1, -1]).clamp(min=1e-10 * energy)
-    if count < len(priors) + 3:
-        unexplained = energy
-
-    constant = (
-        constant_weights(
-            gram * torch.outer(1 / sizes, 1 / sizes),
-            first["sums"] / sizes,
-            first["counts"][0],
-            whitener,
-        )
-        / sizes
+    blend = torch.as_tensor(sum(shape / equations.amplitude(shape) for shape in shapes)) / len(
+        shapes
     )
-    shapes = kernel_shapes(features, priors, structure=structure, sizes=sizes, centres=centres)
-    matrix = whitener.T @ (gram - first["ahead"])
-    if T["reward"]:
-        resolvent = torch.linalg.solve(
-            gram
-            - first["ahead"]
-            + torch.diag(diagonal.mean() * rank / count * torch.ones_like(diagonal)),
-            gram,
-        )
-        shapes.append(resolvent @ resolvent.T)
-    kernels = torch.stack([torch.outer(constant, constant), *shapes])
-    levels = torch.cat([energy[None], unexplained.expand(len(shapes))])
-    evidence = Evidence(matrix, first["target"] @ whitener, means, kernels, levels)
+    pilot = equations.solve(blend, PILOT_RIDGE, vector=equations.vector, free=equations.means)
+    hypotheses = [Hypotheses(equations, index, width) for index in range(len(priors))]
+    precision = equations.whitener @ equations.whitener.T if priors else None
+    long = design.policy is None and design.gamma > 0 and equations.count > 1.5 * equations.episodes
 
-    identity = torch.eye(rank, dtype=gram.dtype, device=gram.device)
-    noise = Noise(identity * unexplained / count, 0.1)
-    point = evidence.start(coefficients[:-1].clamp(0, 1))
-    if count < T["small"] * rank:
-        point = evidence.descend(point, noise)
-    pilot, _, fitted = evidence.posterior(point, noise)
-    guess = point[-1].exp() * unexplained / count
-    precision = whitener @ whitener.T
-    multi = T["multi"] and design.policy is None and count > 1.5 * chunks and gamma > 0
+    def second_pass(piece: Piece) -> Sums:
+        sums = {"squares": (piece.returns - piece.change(pilot)).square().sum()}
+        if precision is not None:
+            leverage = piece.rows.quadratic(precision).clamp(0, 1)
+            for index, each in enumerate(hypotheses):
+                sums |= {f"{index} {k}": part for k, part in each.sums(piece, leverage).items()}
+        return sums | (long_sums(piece.to_the_end(design.gamma), pilot) if long else {})
 
-    def scatter(piece: Piece) -> Sums:
-        rows = piece.rows
-        squares = (piece.returns - piece.change(pilot)).square()
-        borrowed = T["pseudo"] * rows.quadratic(precision).clamp(0, 1)
-        own = (1 - T["pooled"]) / (1 + borrowed)
-        sums = {
-            "own": rows.cross(rows, own * squares),
-            "borrowed": rows.cross(rows, 1 - own),
-            "squares": squares.sum(),
-        }
-        if multi:
-            long = piece.to_the_end(gamma)
-            errors = long.returns - long.change(pilot)
-            clusters = piece.episodes.units[piece.episodes.owner]
-            signs = 1 - 2 * (clusters // BUCKETS % 2)
-            sums["long_ahead"] = rows.cross(long.ends, long.discounts)
-            sums["long_target"] = rows.transposed_times(long.returns)
-            sums["long_squares"] = errors @ errors
-            sums["clusters"] = rows.scaled(signs * errors).sum_by(clusters % BUCKETS, BUCKETS)
-        return sums
+    sums = design.sum(second_pass)
+    spread = [_spread_by_dynamics(equations, blend)] if structure == "auto" else []
+    evidence = _evidence(equations, [*shapes, *spread], sums["squares"])
 
-    second = design.sum(scatter)
-    spare = (count - fitted).clamp(min=0)
-    pooled = ((second["squares"] + 3 * guess) / (spare + 3)).clamp(min=1e-10 * energy / count)
-    borrowed = whitener.T @ second["borrowed"] @ whitener
-    own = whitener.T @ second["own"] @ whitener * count / (spare + 3)
-    noise = Noise(own + pooled * borrowed, (count - rank) / 2 + T["prec"])
-    point[-1] = 0
-
-    def report(at: Tensor, value: Tensor) -> None:
+    def report(at: Tensor, loss: Tensor) -> None:
         if on_step is not None:
-            on_step(at[: len(priors)].sum().clamp(max=1), value)
+            on_step(at[: len(priors)].sum().clamp(max=1), loss)
 
-    point = evidence.descend(point, noise, report)
-    mean, variances, _ = evidence.posterior(point, noise)
-    for _ in range(T["local"] + 3 * (structure == "sparse")):
-        departure = mean - means @ point[: len(priors)]
-        shared = evidence.covariance(point) - evidence._scales(point)[0] * kernels[0]
-        departure = departure - (departure @ (gram @ constant)) / (
-            constant @ gram @ constant
-        ) * constant * T.get("demean", 1)
-        amplitude = (departure.square() + variances * T.get("lv", 0)).sqrt()
-        spread = shared.diagonal().sqrt().clamp(min=1e-150)
-        local = shared * torch.outer(amplitude / spread, amplitude / spread)
-        kernels = torch.stack([kernels[0], shared, local])
-        evidence = Evidence(matrix, evidence.vector, means, kernels, levels[[0, 1, 1]])
-        point = evidence.descend(evidence.start(point[: len(priors)]), noise)
-        mean, variances, _ = evidence.posterior(point, noise)
-    weights = point[: len(priors)]
+    point = evidence.descend(on_step=report)
+    curve = _curve(evidence, point) if priors and on_step is not None else None
+    weights, kernel = point[: len(priors)], evidence.kernel(point, first=1)
+    noise = evidence.scales(point)[-1] * evidence.images[-1, 0, 0]
+    centre = equations.means @ weights
+    residual = equations.vector - equations.matrix @ centre
+    solve = partial(
+        equations.solve, noise=NOISE_SHARE * noise, vector=residual, free=equations.means
+    )
+    for _ in range(SPARSE_ROUNDS if structure == "sparse" else 0):
+        kernel = _concentrate(equations, kernel, solve(kernel))
+    mean = centre + solve(kernel)
+    if long:
+        mean = mean + long_correction(equations, sums, [kernel, shapes[0]], mean, noise)
     weights = weights / weights.sum().clamp(min=1)
-    curve = None
     if priors:
-        if on_step is not None:
-            lams = torch.linspace(0, 1, 21).to(point)
-            direction = (weights + 1e-9) / (weights + 1e-9).sum()
-            losses = [
-                evidence(torch.cat([lam * direction, point[len(priors) :]]), noise) for lam in lams
-            ]
-            curve = torch.stack([lams, torch.stack(losses)])
-        support = evidence.support(point, noise, means)
-        mean = means @ support[:-1] + support[-1] * mean
-        weights = support[:-1] + support[-1] * weights
+        best = int(weights.argmax())
+        own = {name: sums[f"{best} {name}"] for name in ("exact", "adjusted")}
+        chances = hypotheses[best].probabilities(own, shapes)
+        mean = hypotheses[best].weights @ chances[:-1] + chances[-1] * mean
+        weights = chances[-1] * weights
+        weights[best] += chances[:-1] @ hypotheses[best].factors.clamp(0, 1)
+    # Each weight's variance given the others, which is all that a diagonal Gaussian can hold.
+    variances = 1 / (1 / kernel.diagonal() + equations.matrix.diagonal().abs() / noise)
+    return Fit(mean, variances.nan_to_num(1.0), weights, curve)
 
-    if multi:
-        matrix = whitener.T @ (gram - second["long_ahead"])
-        clusters = second["clusters"] @ whitener
-        own = clusters.T @ clusters
-        level = (own.trace() / rank).clamp(min=second["long_squares"] / count).clamp(min=pooled)
-        share = rank / (rank + min(chunks, BUCKETS))
-        noise = Noise(
-            own * (1 - share * T["lev2"])
-            + level * (borrowed * T.get("b2", 1) + share * T["lev2"] * identity),
-            1e6,
-        )
-        kernels = torch.stack(
-            [
-                kernels[0],
-                evidence.covariance(point) - evidence._scales(point)[0] * kernels[0],
-                kernels[1],
-            ]
-        )
-        levels = (level * rank).expand(3)
-        target = second["long_target"] @ whitener - matrix @ mean
-        evidence = Evidence(matrix, target, means[:, :0], kernels, levels)
-        point = evidence.descend(evidence.start(weights[:0]), noise)
-        support = evidence.support(point, noise, torch.zeros_like(mean)[:, None])
-        mean = mean + support[-1] * evidence.posterior(point, noise)[0]
-    return Fit(mean, variances, weights, curve)
+
+def _spread_by_dynamics(equations: Equations, kernel: Tensor) -> Tensor:
+    """(d, d) the covariance of the weights if each feature's reward were off independently.
+
+    States that lead to one another then have alike values, wherever their features lie.
+    """
+    rewards = (equations.gram / equations.sizes)[:, equations.seen]
+    effects = equations.solve(kernel, SPREAD_RIDGE, vector=rewards)
+    effects = effects - torch.outer(equations.constant, equations.total @ effects / equations.count)
+    return effects @ effects.T
+
+
+def _evidence(equations: Equations, shapes: Sequence[Tensor], squares: Tensor) -> Evidence:
+    """The plug-in loss, given the pilot's sum of squared temporal differences."""
+    count, simple, tested = equations.count, equations.simple, equations.tested
+    energy = torch.where(simple[-1, -1] > 0, simple[-1, -1], simple.diagonal()[:-2].sum() + 1e-30)
+    # What the priors' means and an offset leave unexplained sets the size of all the scales.
+    norms = simple.diagonal()[:-1].sqrt().clamp(min=1e-150)
+    inverse = torch.linalg.pinv(simple[:-1, :-1] / torch.outer(norms, norms), rtol=1e-10)
+    explained = (simple[-1, :-1] / norms) @ inverse @ (simple[-1, :-1] / norms)
+    unexplained = (simple[-1, -1] - explained * (count > len(simple) + 1)).clamp(min=1e-10 * energy)
+    pseudo = PILOT_RIDGE * equations.spectrum.sum() / count
+    spare = (count - (equations.spectrum / (equations.spectrum + pseudo)).sum()).clamp(min=0)
+    variance = (squares + unexplained / count) / (spare + 3)
+    return Evidence(
+        tested.T @ equations.matrix,
+        equations.vector @ tested,
+        torch.diag(variance.clamp(min=1e-10 * energy / count).expand(tested.shape[1])),
+        [torch.outer(equations.constant, equations.constant), *shapes],
+        torch.cat([energy[None], unexplained.expand(len(shapes))]),
+        means=equations.means,
+        precision=(count - len(equations.spectrum)) / 2 + 0.5,
+    )
+
+
+def _curve(evidence: Evidence, point: Tensor) -> Tensor:
+    """(2, 21) λ and the loss, with the scales and the priors' proportions held at ``point``."""
+    weights, scales = point[: evidence.priors] + 1e-9, point[evidence.priors :]
+    lams = torch.linspace(0, 1, 21).to(point)
+    losses = [evidence(torch.cat([lam * weights / weights.sum(), scales])) for lam in lams]
+    return torch.stack([lams, torch.stack(losses)])
+
+
+def _concentrate(equations: Equations, kernel: Tensor, departure: Tensor) -> Tensor:
+    """Move the prior's variance onto the weights that departed: a step toward a sparse fit."""
+    offset = (departure / equations.constant)[equations.seen].nan_to_num(0, 0, 0).median()
+    squares = (departure - offset * equations.constant).square()
+    return torch.diag(squares + 0.01 * kernel.diagonal())

@@ -54,7 +54,7 @@ def certify(
         claims=claims,
         assumptions=assumptions,
     )
-    if not callable(value_function):
+    if isinstance(value_function, Transitions | TransitionStream):
         raise ValueError("certify takes the value function first, and then the data.")
     folds = split(data, asked, seed=seed, device=device, pilot=True)
     value_function = frozen(value_function, folds.probe, "value_function")

@@ -4,37 +4,23 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..bellman.design import Design
 from ..bounds.certificate import Certificate
-from ..bounds.fit import Fit, fit
-from ..bounds.kernels import STRUCTURES
 from ..bounds.result import Result
-from ..bounds.value import (
-    AverageValue,
-    LinearValue,
-    TargetPolicy,
-    TetheredValue,
-    ValueFunction,
-    state_values,
-)
+from ..bounds.value import AverageValue, TetheredValue, ValueFunction, state_values
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
-from ..features.automatic import choose_features
-from ..features.base import FeatureMap, as_features, call_on, frozen
-from ..features.discrete import StateAction
-from ..posteriors.prior import GaussianPrior, copy_prior
+from ..posteriors.prior import GaussianPrior
 from .claims import Claims
-from .folds import Folds, split
+from .folds import split
 from .held_out import HeldOut, refusal, too_few_units
+from .learner import Function, Learner, mean_weights, pooled_posterior
 
-Function = Callable[[Tensor], Any]
-Report = Callable[[dict[str, float]], None]
-T = dict(refit=5000, eta=1.5, cap=0.15)
+TETHERED_UNITS = 5000  # below this, a fit on all the data is worth a slightly wider certificate
 
 
 @torch.no_grad()
@@ -57,7 +43,7 @@ def evaluate(
     structure: str = "auto",
     assumptions: Sequence[str] = (),
     device: torch.device | str | None = None,
-    on_step: Report | None = None,
+    on_step: Callable[[dict[str, float]], None] | None = None,
 ) -> Result:
     """Fit the value function of the policy that logged the data, and certify it.
 
@@ -102,37 +88,53 @@ def evaluate(
         assumptions=assumptions,
     )
     folds = split(data, asked, seed=seed, device=device, pilot=False)
-    learner = Learner(folds, features, prior, policy, structure, on_step)
-    certificate, fixed = refusal(folds), "the features, the prior"
-    if certificate is not None or too_few_units(folds):
-        if certificate is not None:
-            _ = folds.census
-        fits = whole = [learner.train(None)]
-        function: ValueFunction = whole[0].function
-        if certificate is None:
-            held_out = HeldOut(folds, {0: function, 1: function}, learner.policy, valid=False)
-            certificate = held_out.certificate(fixed=fixed, on_step=learner.reporter(fits))
-    else:
-        fits = [learner.train(fold) for fold in (0, 1)]
-        held_out = HeldOut(folds, {1: fits[0].function, 0: fits[1].function}, learner.policy)
-        function = AverageValue([fits[1].function, fits[0].function], held_out.shares.tolist())
-        slack = tether_slack(float(held_out.units))
-        tethered = slack > 0 and policy is None and "value_error" in asked.deltas
-        report = learner.reporter(fits, (1 + slack) ** 2 if tethered else 1.0)
-        certificate, whole = held_out.certificate(fixed=fixed, on_step=report), fits
-        if tethered:
-            whole = [learner.train(None, quiet=True)]
-            radius = slack * math.sqrt(certificate.value_error)
-            function = TetheredValue(whole[0].function, function, radius)
+    learner = Learner(folds, features, prior, policy, structure)
+    certificate = refusal(folds)
+    crossed = not too_few_units(folds) and certificate is None
+
+    def report(scalars: dict[str, float], lam: float) -> None:
+        if on_step is not None:
+            on_step(scalars | ({"posterior/lambda": lam} if learner.priors else {}))
+
+    # The first stage descends the plug-in loss on each fold, or else on everything.
+    fits = []
+    for fold in (0, 1) if crossed else (None,):
+        fits.append(learner.train(fold, record=on_step is not None))
+        for lam, loss in fits[-1].path:
+            report({"fold": fold or 0, "objective/total": loss}, lam)
+    function: ValueFunction = fits[0].function
+    weights, final = mean_weights(fits), fits
+    lam = min(sum(weights), 1.0)
+
+    # The second stage descends the proved bound of each fit on the fold that it did not see.
+    if certificate is None:
+        tested = {0: fits[-1].function, 1: fits[0].function}
+        held_out = HeldOut(folds, tested, learner.policy, valid=crossed)
+        tethered = crossed and "value_error" in asked.deltas
+        slack = tether_slack(float(held_out.units)) if tethered else 0.0
+
+        def report_bound(bound: Tensor, kl: Tensor) -> None:
+            total = (
+                min(float(bound) * (1 + slack) ** 2, held_out.largest) if slack else float(bound)
+            )
+            report({"bound/total": total, "bound/kl": float(kl)}, lam)
+
+        certificate = held_out.certificate(
+            fixed="the features, the prior", on_step=on_step and report_bound
+        )
+        if crossed:
+            function = AverageValue(list(tested.values()), held_out.shares.tolist())
+        if slack and certificate.value_error is not None:
+            final, radius = [learner.train(None)], slack * math.sqrt(certificate.value_error)
+            function = TetheredValue(final[0].function, function, radius)
             certificate = _widen(certificate, radius, asked.gamma)
-    weights = _mean_weights(fits)
     return Result(
         function,
         certificate,
         estimate=folds.mean_at_first_states(partial(state_values, function, learner.policy)),
-        lam=min(sum(weights), 1.0) if weights else None,
+        lam=lam if weights else None,
         prior_weights=tuple(weights),
-        posterior=_posterior(whole),
+        posterior=pooled_posterior(final),
         policy=learner.policy,
         vocabulary=folds.source.vocabulary,
         lambda_curve=fits[0].fit.curve,
@@ -140,7 +142,11 @@ def evaluate(
 
 
 def tether_slack(units: float) -> float:
-    return min(T["cap"], T["eta"] / math.sqrt(units)) if units < T["refit"] else 0.0
+    """How far the returned function may stray from the certified one, as a share of √bound.
+
+    The two differ by the noise of a fit, which falls with the number of units.
+    """
+    return min(0.15, 1.5 / math.sqrt(units)) if units < TETHERED_UNITS else 0.0
 
 
 def _widen(certificate: Certificate, radius: float, gamma: float) -> Certificate:
@@ -159,116 +165,3 @@ def _widen(certificate: Certificate, radius: float, gamma: float) -> Certificate
         bellman_residual=widened(certificate.bellman_residual, (1 + gamma) * radius, math.inf),
         terms={**certificate.terms, "refit": error - certificate.value_error},
     )
-
-
-class Trained(NamedTuple):
-    features: FeatureMap
-    fit: Fit
-    function: ValueFunction
-
-
-def _mean_weights(fits: list[Trained]) -> list[float]:
-    return torch.stack([trained.fit.weights for trained in fits]).mean(0).tolist()
-
-
-def _posterior(fits: list[Trained]) -> GaussianPrior:
-    alike = [trained.fit for trained in fits if trained.features is fits[0].features]
-    mean = torch.stack([each.mean for each in alike]).mean(0)
-    variances = torch.stack([each.variances for each in alike]).mean(0) / len(alike)
-    return GaussianPrior(mean, std=variances.sqrt().clamp(min=1e-100), features=fits[0].features)
-
-
-class Learner:
-    """Fits the value function on a fold, with the user's features, priors and target policy."""
-
-    def __init__(
-        self,
-        folds: Folds,
-        features: Function | None,
-        prior: GaussianPrior | Sequence[GaussianPrior] | None,
-        policy: Function | None,
-        structure: str,
-        on_step: Report | None,
-    ) -> None:
-        if structure not in STRUCTURES:
-            raise ValueError(f"structure is {structure!r}. Use one of {', '.join(STRUCTURES)}.")
-        self.folds, self.structure, self.on_step = folds, structure, on_step
-        given = [] if prior is None else prior if isinstance(prior, Sequence) else [prior]
-        self.priors = [copy_prior(each).to(folds.device) for each in given]
-        if features is None and self.priors:
-            features = self.priors[0].features
-            if features is None:
-                raise ValueError("The prior's weights need their features. Pass features too.")
-        states = folds.probe
-        self.features = (
-            None if features is None else as_features(frozen(features, states, "features"), states)
-        )
-        policy = None if policy is None else frozen(policy, states, "policy")
-        self.policy = None if policy is None else TargetPolicy(policy, self._actions(policy))
-        if self.features is not None:
-            self.features = self._with_actions(self.features)
-            for each in self.priors:
-                if each.size != self.features.size:
-                    raise ValueError(
-                        f"The prior has {each.size} weights but there are {self.features.size} "
-                        "features. Pass the features that the prior was built for."
-                    )
-
-    def train(self, fold: int | None, *, quiet: bool = False) -> Trained:
-        """Descend the plug-in loss on one fold, or on everything."""
-        folds, features = self.folds, self.features
-        if features is None:
-            features = self._with_actions(choose_features(folds.sample(fold)).to(folds.device))
-        design = Design(
-            partial(folds.training, fold),
-            folds.example,
-            features,
-            gamma=folds.claims.gamma,
-            policy=self.policy,
-            total=folds.total,
-        )
-        steps: list[Tensor] = []
-        record = (
-            None if quiet or self.on_step is None else lambda *step: steps.append(torch.stack(step))
-        )
-        fitted = fit(design, self.priors, structure=self.structure, on_step=record)
-        for lam, loss in torch.stack(steps).tolist() if steps else ():
-            self._emit({"fold": fold or 0, "objective/total": loss}, lam)
-        weights, encoder = fitted.mean, features
-        if self.policy is not None:
-            assert isinstance(features, StateAction)
-            weights, encoder = weights.view(features.actions, -1).T, features.features
-        return Trained(features, fitted, LinearValue(encoder, weights, folds.claims.limits))
-
-    def reporter(self, fits: list[Trained], factor: float = 1.0) -> Any:
-        if self.on_step is None:
-            return None
-        lam = min(sum(_mean_weights(fits)), 1.0)
-        largest = self.folds.claims.limits.width**2
-        return lambda bound, kl: self._emit(
-            {"bound/total": min(float(bound) * factor, largest), "bound/kl": float(kl)}, lam
-        )
-
-    def _emit(self, scalars: dict[str, float], lam: float) -> None:
-        assert self.on_step is not None
-        self.on_step({**scalars, **({"posterior/lambda": lam} if self.priors else {})})
-
-    def _with_actions(self, features: FeatureMap) -> FeatureMap:
-        if self.policy is None or isinstance(features, StateAction):
-            return features
-        return StateAction(features, self.policy.actions)
-
-    def _actions(self, policy: Function) -> int:
-        if isinstance(self.features, StateAction):
-            return self.features.actions
-        chosen = call_on(policy, self.folds.example.data.observations)
-        if chosen.ndim == 2 and chosen.shape[1] > 1:
-            return chosen.shape[1]
-        largest = chosen.new_zeros(1)
-        for episodes in self.folds.batches():
-            data = episodes.data
-            assert data.actions is not None
-            for states in (data.observations[episodes.starts], data.next_observations):
-                largest = largest.maximum(call_on(policy, states).max())
-            largest = largest.maximum(data.actions.max())
-        return int(self.folds.source.gather(largest).max()) + 1

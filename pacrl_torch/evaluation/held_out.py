@@ -1,7 +1,7 @@
 """The second stage: descend the proved bound on held-out units, and state the certificate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -44,7 +44,7 @@ class HeldOut:
     def __init__(
         self,
         folds: Folds,
-        functions: dict[int, ValueFunction],
+        functions: Mapping[int, ValueFunction],
         policy: TargetPolicy | None,
         *,
         valid: bool = True,
