@@ -19,7 +19,7 @@ FACTOR_VARIANCE = 0.5
 
 
 def row_variances(squares: Tensor, leverage: Tensor, pooled: Tensor) -> Tensor:
-    """Each row's squared error, shrunk toward the pooled one the more the fewer rows are like it."""
+    """Each row's squared error, shrunk toward the pooled one, most where few rows are like it."""
     own = 0.7 / (1 + 2 * leverage)
     return own * squares + (1 - own) * pooled
 

@@ -30,8 +30,8 @@ class Whitened(NamedTuple):
 class PlugInLoss(BoundLoss[Whitened]):
     """½E_μ[gᵀS⁻¹g] + KL(μ ‖ N(λθ0, K)), where g(θ) = Σ φ(y - ψᵀθ). It is no certificate.
 
-    S = σ² Σ φφᵀ estimates the covariance of g, with σ² from LSTD's temporal differences. K mixes the
-    prior's covariance, a constant offset, and kernels over neighbouring features. λ and the
+    S = σ² Σ φφᵀ estimates the covariance of g, with σ² from LSTD's temporal differences. K mixes
+    the prior's covariance, a constant offset, and kernels over neighbouring features. λ and the
     logarithms of K's scales are the loss's own parameters, so give an optimiser
     ``[*posterior.parameters(), *loss.parameters()]``, as `descend` does. This λ scales the prior's
     mean, where `LambdaPosterior`'s scales its precision.
@@ -44,7 +44,8 @@ class PlugInLoss(BoundLoss[Whitened]):
     >>> import pacrl_torch as pacrl
     >>> data = pacrl.Transitions(observations=[0, 1], next_observations=[1, 0], rewards=[0.0, 1.0])
     >>> prior = pacrl.GaussianPrior([1.0, 1.0], std=0.5)
-    >>> PlugInLoss(data, pacrl.OneHot(2), prior, gamma=0.5)(pacrl.GaussianPosterior(prior)).backward()
+    >>> loss = PlugInLoss(data, pacrl.OneHot(2), prior, gamma=0.5)
+    >>> loss(pacrl.GaussianPosterior(prior)).backward()
     """
 
     shapes: Tensor

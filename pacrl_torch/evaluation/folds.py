@@ -39,7 +39,6 @@ class Census:
 
     units: Tensor
     episodes: Tensor
-    rows: Tensor
     tail_costs: Tensor
     longest: int
 
@@ -134,25 +133,20 @@ class Folds:
     @cached_property
     def census(self) -> Census:
         """Count the units, and refuse data that contradicts the declared ranges."""
-        self.check()
-        counts = torch.zeros(2, 4 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        if self._whole is not None:
+            self._check(self._whole)
+        counts = torch.zeros(2, 3 + len(HORIZONS), dtype=torch.float64, device=self.device)
         longest = torch.ones(1, dtype=torch.int64, device=self.device)
         for fold, episodes in self.units():
             if self._whole is None:
                 self._check(episodes)
-            sizes = counts.new_tensor(
-                [int(episodes.leads.sum()), len(episodes), len(episodes.data)]
-            )
+            sizes = counts.new_tensor([int(episodes.leads.sum()), len(episodes)])
             counts[fold] += torch.cat([sizes, tail_costs(episodes, self.claims.gamma)])
             longest = longest.maximum(episodes.lengths.max())
         counts = self.total(counts)
         counts[:, :2] += self.fold_of(self.lost).bincount(minlength=2)[:, None]
-        return Census(*counts[:, :3].T, counts[:, 3:], int(self.source.gather(longest).max()))
-
-    def check(self) -> None:
-        """Refuse data in memory that contradicts the ranges. A stream is checked as it is counted."""
-        if self._whole is not None:
-            self._check(self._whole)
+        units, episode_counts = counts[:, :2].T
+        return Census(units, episode_counts, counts[:, 2:], int(self.source.gather(longest).max()))
 
     def horizon(self, fold: int, floor: float) -> int | None:
         """The window for the units of ``fold``, chosen from the other fold alone."""

@@ -13,7 +13,7 @@ HORIZONS = sorted({*range(1, 65), *(round(64 * 2 ** (step / 8)) for step in rang
 
 
 def tail_costs(episodes: Episodes, gamma: float) -> Tensor:
-    """(horizons + 1,) the loss that unseen tails add, by the first horizon that they fall short of."""
+    """(horizons + 1,) the loss that unseen tails add, by the first horizon that they miss."""
     lengths = episodes.lengths
     reach = gamma ** lengths.double() / 2
     costs = torch.where(episodes.terminated, 0, reach * (reach + 2 * math.sqrt(_NOISE)))
