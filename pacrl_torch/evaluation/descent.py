@@ -53,7 +53,8 @@ def descend(
         batch_size: units in a minibatch. The learning rate then falls to 0 over the last half of
             the steps, so that the noise dies out.
         seed: seeds the minibatches.
-        on_step: receives the loss's terms at each step, and ``posterior/lambda``. Their prefix is
+        on_step: receives the loss's terms at each step, and ``posterior/lambda``, which is the
+            loss's λ if it has one. The terms' prefix is
             ``bound/`` when the value is a certificate, and otherwise ``objective/``.
     """
     steps, objective = check_count(steps, "steps"), _Objective(loss, posterior, on_step)
@@ -111,7 +112,7 @@ class _Objective:
         proved = whole and self.loss.proved and not self.loss.was_trainable
         prefix = "bound" if proved else "objective"
         scalars = {f"{prefix}/{name}": term.item() for name, term in terms.items()}
-        lam = getattr(self.posterior, "lam", getattr(self.loss, "lam", None))
+        lam = getattr(self.loss, "lam", getattr(self.posterior, "lam", None))
         if lam is not None:
             scalars["posterior/lambda"] = torch.as_tensor(lam).item()
         self.on_step(scalars)
