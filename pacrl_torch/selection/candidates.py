@@ -16,16 +16,31 @@ Candidate = Any
 # A callable or module, or its output at the next observations: (n,) actions or (n, actions) odds.
 Policy = Any
 
-BATCH_ROWS = 4096  # batches are even, so none is a lone row, which NumPy would take for a scalar
+BATCH_ROWS = 8192  # batches are even, so none is a lone row, which NumPy would take for a scalar
 
 
-def action_values(candidate: Candidate, data: Transitions) -> tuple[Tensor, Tensor]:
-    """Q at the observations and at the next observations, each (n, actions)."""
+def chain_ends(data: Transitions) -> Tensor:
+    """The rows whose next observation is not the following row's observation, and the first."""
+    apart = (data.next_observations[:-1] != data.observations[1:]).reshape(len(data) - 1, -1)
+    ends = torch.cat([apart.any(1), apart.new_ones(1)])
+    ends[0] = True  # so that there is never a lone row
+    return ends.nonzero()[:, 0]
+
+
+def action_values(
+    candidate: Candidate, data: Transitions, ends: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Q at the observations and at the next observations, each (n, actions).
+
+    A state that is in both is evaluated once. Pass `chain_ends(data)` to share it between calls.
+    """
     if not callable(candidate) and is_pair(candidate):
         current, following = (as_array(part).to(data.rewards.device) for part in candidate)
     else:
+        ends = chain_ends(data) if ends is None else ends
         current = call(candidate, data.observations)
-        following = call(candidate, data.next_observations)
+        following = current.roll(-1, 0)
+        following[ends] = call(candidate, data.next_observations[ends])
     if current.ndim == following.ndim == 1:
         current, following = current[:, None], following[:, None]
     if current.ndim != 2 or len(current) != len(data) or following.shape != current.shape:

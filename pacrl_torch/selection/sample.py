@@ -16,6 +16,7 @@ from .candidates import (
     Policy,
     action_probabilities,
     action_values,
+    chain_ends,
     logged_actions,
     next_choices,
 )
@@ -108,7 +109,7 @@ def measure(
         `limits` truncates every candidate to that range.
     """
     actions, choices = logged_actions(data), next_choices(policy, data)
-    needed = int(actions.max()) + 1
+    needed, unchained = int(actions.max()) + 1, chain_ends(data)
     odds: dict[int, Tensor] = {}
     columns: dict[int, Column] = {}
     widths: dict[int, int] = {}
@@ -119,7 +120,7 @@ def measure(
         action_probabilities(choices, len(data), max(width, needed))
     for position, candidate in enumerate(candidates):
         try:
-            current, following = action_values(candidate, data)
+            current, following = action_values(candidate, data, unchained)
             width = current.shape[1]
             if width < needed or (data.actions is None and width > 1):
                 logged = "no actions" if data.actions is None else f"{needed} actions"

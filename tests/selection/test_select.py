@@ -280,3 +280,14 @@ def test_more_actions_than_rows(options):
     flat = [np.full((2, 13, 1000), level) for level in (10.0, 40.0)]
     choice = select(flat, data, **options)
     assert choice.index == 0 and choice.scores.isfinite().all()
+
+
+def test_a_state_that_two_rows_share_is_evaluated_once(world):
+    seen = []
+
+    def candidate(states):
+        seen.append(len(states))
+        return world.tables[0][states[:, 0]]
+
+    select([candidate], world.data)
+    assert sum(seen) <= len(world.data) + 400 + 1
