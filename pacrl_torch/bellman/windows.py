@@ -1,5 +1,6 @@
 """Multi-step targets: the discounted rewards of a stretch of steps, and what follows it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -28,13 +29,17 @@ class Windows:
     complete: Tensor
 
 
+def powers(gamma: float, steps: Tensor) -> Tensor:
+    """γ^steps for steps of at least 1. The exponential is several times quicker than a power."""
+    return (steps.double() * (math.log(gamma) if gamma else -math.inf)).exp_()
+
+
 def returns_to_go(episodes: Episodes, gamma: float) -> Tensor:
     """(n,) the discounted sum of the logged rewards from each position to its episode's end."""
-    total = episodes.data.rewards.clone()
-    remaining = episodes.lengths[episodes.owner] - episodes.steps
+    total, remaining = episodes.data.rewards.clone(), episodes.remaining
     for level in range((int(episodes.lengths.max()) - 1).bit_length()):
         span = 2**level  # `total` covers this many steps, and doubles them
-        total[:-span] += torch.where(remaining[:-span] > span, total[span:], 0) * gamma**span
+        total[:-span].add_(total[span:] * (remaining[:-span] > span), alpha=gamma**span)
     return total
 
 
@@ -56,7 +61,7 @@ def windows(
         first, end = torch.arange(len(episodes.data), device=end.device), end[episodes.owner]
     last = end if horizon is None else torch.minimum(end, first + (horizon - 1))
     steps = last - first + 1
-    decay = gamma ** steps.double()
+    decay = powers(gamma, steps)
     if horizon == 1:
         returns = episodes.data.rewards[first]
     else:
@@ -72,8 +77,7 @@ def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tens
     """Refuse data that contradicts the declared ranges, and return `returns_to_go`."""
     limits.check(episodes.data.rewards, episodes.order)
     to_go = returns_to_go(episodes, gamma)
-    remaining = episodes.lengths[episodes.owner] - episodes.steps
-    tail = torch.where(episodes.terminated[episodes.owner], 0, gamma ** remaining.double())
+    tail = powers(gamma, episodes.remaining) * ~episodes.terminated[episodes.owner]
     lowest, highest = to_go + tail * limits.low, to_go + tail * limits.high
     outside = (lowest > limits.high + limits.slack) | (highest < limits.low - limits.slack)
     if outside.any():

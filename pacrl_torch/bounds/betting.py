@@ -118,9 +118,9 @@ def interval_sums(lowest: Tensor, highest: Tensor, blocks: Tensor, count: int) -
 
     Each unit is known to lie between ``lowest`` and ``highest``, both within [0, 1].
     """
-    ends = torch.stack([1 - lowest, highest])
-    powers = torch.stack([torch.ones_like(ends), ends, ends.square()], 2)
-    return powers.new_zeros(2, count, 3).index_add_(1, blocks, powers)
+    powers = [part for end in (1 - lowest, highest) for part in (end**0, end, end**2)]
+    sums = [part.new_zeros(count).scatter_add_(0, blocks, part) for part in powers]
+    return torch.stack(sums).view(2, 3, count).mT
 
 
 def mean_interval(sums: Tensor, delta: float) -> Tensor:

@@ -113,12 +113,8 @@ def _decode(node: Any, tensors: Mapping[str, Tensor], callables: Mapping[str, An
         return tensors[node["key"]]
     if node["kind"] == "callable":
         return _given(node["role"], node["size"], callables)
-    builders: dict[str, Any] = {
-        "mapping": dict,
-        "prior": GaussianPrior,
-        **_RECORDS,
-        **Saveable.named,
-    }
+    builders: dict[str, Any] = {**_RECORDS, **Saveable.named}
+    builders.update(mapping=dict, prior=GaussianPrior)
     arguments = node["arguments"].items()
     with torch.no_grad():
         return builders[node["kind"]](**{k: _decode(v, tensors, callables) for k, v in arguments})

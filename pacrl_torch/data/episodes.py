@@ -60,7 +60,14 @@ class Episodes:
     @cached_property
     def steps(self) -> Tensor:
         """(n,) the number of earlier steps in each position's episode."""
-        return torch.arange(len(self.data), device=self.starts.device) - self.starts[self.owner]
+        return torch.arange(len(self.data), device=self.starts.device) - self.starts.index_select(
+            0, self.owner
+        )
+
+    @cached_property
+    def remaining(self) -> Tensor:
+        """(n,) the number of steps from each position on, its own included."""
+        return self.lengths.index_select(0, self.owner) - self.steps
 
     @cached_property
     def leads(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The feature matrix Φ of a batch, dense or sparse, behind one set of operations."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -89,15 +90,14 @@ class SparseRows:
 
     def __getitem__(self, index: Any) -> "SparseRows":
         values = None if self.values is None else self.values[index]
-        return SparseRows(self.indices[index], values, self.size)
+        return SparseRows(torch.stack([part[index] for part in self._columns]).T, values, self.size)
 
     def __matmul__(self, weights: Tensor) -> Tensor:
-        if weights.ndim == 2:
-            return torch.stack([self @ column for column in weights.T], 1)
-        return (
-            weights.take(self.indices) if self.values is None
-            else weights.take(self.indices) * self.values
-        ) @ weights.new_ones(self.entries)  # fmt: skip
+        total = weights.new_zeros(len(self), *weights.shape[1:])
+        for columns, values in self._slots():
+            part = weights.index_select(0, columns)
+            total += part if values is None else part * values.reshape(-1, *[1] * (part.ndim - 1))
+        return total
 
     def dense(self) -> Tensor:
         return self.filled.new_zeros(len(self), self.size).scatter_add(1, self.indices, self.filled)
@@ -113,32 +113,49 @@ class SparseRows:
     def transposed_times(self, values: Tensor) -> Tensor:
         if values.ndim == 2:
             return torch.stack([self.transposed_times(column) for column in values.T], 1)
-        return _accumulate(self.indices, self.scaled(values).filled, self.size)
+        return self.scaled(values).sum_by(None, 1)[0]
 
     def cross(self, other: "Rows", weights: Tensor | None = None) -> Tensor:
         if isinstance(other, DenseRows):
             return other.cross(self, weights).T
-        left = self if weights is None else self.scaled(weights)
-        total = left.filled.new_zeros(self.size * other.size)
-        for columns, values in zip(left.indices.T, left.filled.T, strict=True):
-            cells = other.indices.add(columns[:, None], alpha=other.size)
-            total.scatter_add_(0, cells.reshape(-1), other.scaled(values).filled.reshape(-1))
-        return total.view(self.size, other.size)
+        left, right = (self if weights is None else self.scaled(weights))._slots(), other._slots()
+        ones = self.indices.new_ones(len(self), dtype=torch.float64)
+        total, symmetric = ones.new_zeros(self.size * other.size), other is self
+        for slot, (rows, factors) in enumerate(left):
+            factors = ones if factors is None else factors
+            offsets = rows * other.size
+            # A symmetric product needs only half of the pairs, and half of each square.
+            for pair, (columns, values) in enumerate(right[slot * symmetric :]):
+                products = factors if values is None else factors * values
+                halved = symmetric and pair == 0
+                total.scatter_add_(0, offsets + columns, products / 2 if halved else products)
+        total = total.view(self.size, other.size)
+        return total + total.T if symmetric else total
 
     def quadratic(self, matrix: Tensor) -> Tensor:
         flat, total = matrix.reshape(-1), matrix.new_zeros(len(self))
-        for columns, values in zip(self.indices.T, self.filled.T, strict=True):
-            cells = self.indices.add(columns[:, None], alpha=self.size)
-            total = total + values * (SparseRows(cells, self.values, len(flat)) @ flat)
+        for rows, factors in self._slots():
+            cells = (self._columns + rows * self.size).T
+            part = SparseRows(cells, self.values, len(flat)) @ flat
+            total = total + (part if factors is None else part * factors)
         return total
 
-    def sum_by(self, groups: Tensor, count: int) -> Tensor:
-        cells = self.indices.add(groups[:, None], alpha=self.size)
-        return _accumulate(cells, self.filled, count * self.size).view(count, self.size)
+    def sum_by(self, groups: Tensor | None, count: int) -> Tensor:
+        total = self.filled.new_zeros(count * self.size)
+        offsets = None if groups is None else groups * self.size
+        for columns, values in zip(self._columns, self.filled.T, strict=True):
+            total.scatter_add_(0, columns if offsets is None else offsets + columns, values)
+        return total.view(count, self.size)
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        """(k, n) the indices. Long contiguous vectors are much quicker than n short rows."""
+        return self.indices.T.contiguous()
+
+    def _slots(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The indices and values of each row's first entry, of its second, and so on."""
+        values = [None] * self.entries if self.values is None else self.values.T
+        return list(zip(self._columns, values, strict=True))
 
 
 Rows = DenseRows | SparseRows
-
-
-def _accumulate(cells: Tensor, values: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size).scatter_add_(0, cells.reshape(-1), values.reshape(-1))

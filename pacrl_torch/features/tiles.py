@@ -36,13 +36,20 @@ class TileCoding(FeatureMap, name="tiles"):
         low, high = self.low.to(device), self.high.to(device)
         # Grids are shifted by whole slices, each 1/tilings of a tile. So a point's slice along an
         # axis fixes its cell in every grid, and a table lookup replaces the arithmetic.
-        slices = ((points - low) * (self._slices / (high - low))).clamp_(0, self._slices - 1).long()
-        every = torch.arange(self._slices, device=device)[:, None]
-        indices = torch.arange(self.tilings, device=device) * (self.size // self.tilings)
-        for axis, shifts in enumerate(self._shifts(device).T):
-            table = (every + shifts) // self.tilings * self.tiles**axis
-            indices = table.index_select(0, slices[:, axis]).add_(indices)
-        return SparseRows(indices, None, self.size)
+        scaled = (points.T.contiguous() - low[:, None]).mul_((self._slices / (high - low))[:, None])
+        slices = scaled.clamp_(0, self._slices - 1).long()
+        every, shifts = torch.arange(self._slices, device=device), self._shifts(device)
+        tables = (every + shifts[:, :, None]) // self.tilings
+        tables *= (self.tiles ** torch.arange(len(low), device=device))[:, None]
+        tables[:, 0] += torch.arange(0, self.size, self.size // self.tilings, device=device)[
+            :, None
+        ]
+        indices = slices.new_empty(self.tilings, len(points))
+        for row, table in zip(indices, tables, strict=True):
+            torch.index_select(table[0], 0, slices[0], out=row)
+            for cells, where in zip(table[1:], slices[1:], strict=True):
+                row += cells.index_select(0, where)
+        return SparseRows(indices.T, None, self.size)
 
     @property
     def centres(self) -> Tensor:

@@ -75,7 +75,7 @@ class Gaussian(nn.Module):
             pairs = (scale @ scale.T)[rows.indices[:, :, None], others.indices[:, None]]
             return torch.einsum("ni,nij,nj->n", rows.filled, pairs, others.filled)
         columns, order = others.indices.sort(1)
-        nearest = torch.searchsorted(columns, rows.indices.contiguous()).clamp_max(
+        nearest = torch.searchsorted(columns.contiguous(), rows.indices.contiguous()).clamp_max(
             others.entries - 1
         )
         shared = columns.gather(1, nearest) == rows.indices
