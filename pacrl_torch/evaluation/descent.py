@@ -54,8 +54,8 @@ def descend(
             the steps, so that the noise dies out.
         seed: seeds the minibatches.
         on_step: receives the loss's terms at each step, and ``posterior/lambda``, which is the
-            loss's λ if it has one. The terms' prefix is
-            ``bound/`` when the value is a certificate, and otherwise ``objective/``.
+            loss's λ if it has one. The terms' prefix is ``bound/`` when the value is a
+            certificate, and otherwise ``objective/``.
     """
     steps, objective = check_count(steps, "steps"), _Objective(loss, posterior, on_step)
     if batch_size is not None and check_count(batch_size, "batch_size") >= loss.units:
