@@ -75,10 +75,11 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
       multiples of each.
     - Levels, for coordinates that are labels: for each (coordinate, value) in `levels`, whether
       the observation has that value there.
+
+    The last three kinds are multiplied by `weight`.
     """
 
     FREQUENCY = 0.6  # the slowest wave spans about five deviations each way
-    WEIGHT = 0.15  # of the other kinds, beside the clusters' shares
 
     metric: Tensor
     points: Tensor
@@ -93,17 +94,19 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
         directions: Tensor,
         harmonics: int,
         levels: Tensor,
+        weight: float = 1.0,
     ) -> None:
         waves = 2 * harmonics * len(metric)
         super().__init__(len(points) + directions.shape[1] + waves + len(levels))
-        self.standardise, self.harmonics = standardise, harmonics
+        self.standardise, self.harmonics, self.weight = standardise, harmonics, weight
         parts = {"metric": metric, "points": points, "directions": directions, "levels": levels}
         for name, part in parts.items():
             self.register_buffer(name, part.double().contiguous())
 
     def arguments(self) -> dict[str, Any]:
         buffers = dict(self.named_buffers(recurse=False))
-        return {"standardise": self.standardise, **buffers, "harmonics": self.harmonics}
+        numbers = {"harmonics": self.harmonics, "weight": self.weight}
+        return {"standardise": self.standardise, **buffers, **numbers}
 
     def encode(self, observations: Tensor) -> DenseRows:
         standard = self.standardise(observations)
@@ -115,13 +118,13 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
         closeness = closeness.sub_(closeness.amax(1, keepdim=True)).clamp_(min=-100).exp_()
         parts = [
             closeness.div_(closeness.sum(1, keepdim=True)),
-            standard @ (self.WEIGHT * directions),
+            standard @ (self.weight * directions),
         ]
         for harmonic in range(1, self.harmonics + 1):
             angles = standard * (self.FREQUENCY * harmonic)
-            parts += [wave(angles) * (self.WEIGHT / harmonic) for wave in (torch.sin, torch.cos)]
+            parts += [wave(angles) * (self.weight / harmonic) for wave in (torch.sin, torch.cos)]
         labels = as_points(observations, len(metric))[:, levels[:, 0].long()]
-        parts.append((labels == levels[:, 1]).double() * self.WEIGHT)
+        parts.append((labels == levels[:, 1]).double() * self.weight)
         return DenseRows(torch.cat(parts, 1))
 
     @property

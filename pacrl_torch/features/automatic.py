@@ -69,9 +69,14 @@ def _mixture(points: Tensor, *, rows: int) -> SmoothMixture:
     gaps = torch.cdist(centres, centres).fill_diagonal_(torch.inf).amin(1)
     width = (CLUSTER_WIDTH * gaps.mean()).clamp(1e-6, 1e6)
     harmonics = min(3, MAX_WAVES // (2 * points.shape[1]))
-    return SmoothMixture(
+    mixture = SmoothMixture(
         standardise, metric / width, centres / width, axes / deviations, harmonics, _levels(points)
     )
+    # A fit gives all weights one prior scale, so no kind of feature may be faint beside another.
+    variances = mixture(points[:1024]).var(0, correction=0)
+    clusters, others = variances[: len(centres)].sum(), variances[len(centres) :].sum()
+    mixture.weight = float((clusters / others.clamp(min=1e-12)).sqrt())
+    return mixture
 
 
 def _levels(points: Tensor) -> Tensor:
