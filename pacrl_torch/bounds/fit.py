@@ -93,12 +93,15 @@ def fit(
     for _ in range(SPARSE_ROUNDS if structure == "sparse" else 0):
         kernel = _concentrate(equations, kernel, solve(kernel))
     mean = centre + solve(kernel)
-    if long:
-        mean = mean + long_correction(equations, sums, [kernel, shapes[0]], mean, noise)
     weights = weights / weights.sum().clamp(min=1)
-    if priors:
-        best = int(weights.argmax())
-        own = {name: sums[f"{best} {name}"] for name in ("exact", "adjusted")}
+    best = int(weights.argmax()) if priors else None
+    if long:
+        # One-step targets may also have pulled the fit away from a prior that was right.
+        back = [] if best is None else (hypotheses[best].weights.T[[0, -1]] - mean).unbind()
+        kernels = [kernel, shapes[0], *(torch.outer(way, way) for way in back)]
+        mean = mean + long_correction(equations, sums, kernels, mean, noise)
+    if best is not None:
+        own = {name: sums[f"{best} {name}"] for name in ("exact", "adjusted", "powers")}
         chances = hypotheses[best].probabilities(own, shapes)
         mean = hypotheses[best].weights @ chances[:-1] + chances[-1] * mean
         weights = chances[-1] * weights

@@ -70,21 +70,26 @@ class Hypotheses:
 
     def sums(self, piece: Piece, leverage: Tensor) -> Sums:
         """What `probabilities` needs from a second pass."""
+        errors = [piece.returns - piece.change(weights) for weights in self.weights.T[[0, -1]]]
         exact, adjusted = (
-            row_variances((piece.returns - piece.change(weights)).square(), leverage, pooled)
-            + self._unseen
-            for weights, pooled in zip(self.weights.T[[0, -1]], self._pooled, strict=True)
+            row_variances(each.square(), leverage, pooled) + self._unseen
+            for each, pooled in zip(errors, self._pooled, strict=True)
         )
         instruments = piece.rows @ self._instruments
         return {
             "exact": instruments.T @ (exact[:, None] * instruments),
             "adjusted": piece.rows.cross(piece.rows, adjusted),
+            "powers": torch.stack([(errors[0] ** power).sum() for power in (1, 2, 3)]),
         }
 
     def probabilities(self, sums: Sums, shapes: Sequence[Tensor]) -> Tensor:
         """(5,) of the four fits, and last that the Bellman residual has one of these shapes too."""
         equations, tested = self.equations, self.equations.tested
-        covariances = self._covariances(sums["exact"])
+        # A sample that is short of its rare large errors also shows too small a variance. Its mean
+        # then points away from its skew, by as much as is missing.
+        total, squares, cubes = sums["powers"]
+        missing = (-(total / squares) * (cubes / squares)).nan_to_num(0, 0, 0).clamp(min=0)
+        covariances = self._covariances(sums["exact"] * (1 + missing))
         simple = torch.stack([log_density(self._residual, each) for each in covariances])
         pooled = self._pooled[1] + self._unseen
         evidence = Evidence(

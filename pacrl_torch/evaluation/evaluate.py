@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..bounds.certificate import Certificate
 from ..bounds.result import Result
 from ..bounds.value import AverageValue, TetheredValue, ValueFunction, state_values
 from ..data.source import TransitionStream
@@ -110,13 +108,17 @@ def evaluate(
     if certificate is None:
         tested = {0: fits[-1].function, 1: fits[0].function}
         held_out = HeldOut(folds, tested, learner.policy, valid=crossed)
-        tethered = crossed and "value_error" in asked.deltas
+        tethered = crossed and asked.deltas.keys() - {"policy_value"} == {"value_error"}
         slack = tether_slack(float(held_out.units)) if tethered else 0.0
 
+        def radius(bound: float) -> float:
+            """How far a fit on everything may stray. A vacuous bound is not worth keeping."""
+            vacuous = slack and bound > held_out.largest / 4
+            return held_out.limits.width if vacuous else slack * math.sqrt(bound)
+
         def report_bound(bound: Tensor, kl: Tensor) -> None:
-            total = (
-                min(float(bound) * (1 + slack) ** 2, held_out.largest) if slack else float(bound)
-            )
+            total = float(bound)
+            total = _widened(total, radius(total), held_out.largest) if slack else total
             report({"bound/total": total, "bound/kl": float(kl)}, lam)
 
         certificate = held_out.certificate(
@@ -125,9 +127,11 @@ def evaluate(
         if crossed:
             function = AverageValue(list(tested.values()), held_out.shares.tolist())
         if slack and certificate.value_error is not None:
-            final, radius = [learner.train(None)], slack * math.sqrt(certificate.value_error)
-            function = TetheredValue(final[0].function, function, radius)
-            certificate = _widen(certificate, radius, asked.gamma)
+            final, reach = [learner.train(None)], radius(certificate.value_error)
+            function = TetheredValue(final[0].function, function, reach)
+            error = _widened(certificate.value_error, reach, held_out.largest)
+            terms = {**certificate.terms, "refit": error - certificate.value_error}
+            certificate = replace(certificate, value_error=error, terms=terms)
     return Result(
         function,
         certificate,
@@ -149,19 +153,5 @@ def tether_slack(units: float) -> float:
     return min(0.15, 1.5 / math.sqrt(units)) if units < TETHERED_UNITS else 0.0
 
 
-def _widen(certificate: Certificate, radius: float, gamma: float) -> Certificate:
-    """The certificate of any clipped function within ``radius`` of the certified one."""
-    assert certificate.trivial is not None and certificate.value_error is not None
-    largest = 4 * certificate.trivial
-
-    def widened(bound: float | None, reach: float = radius, cap: float = largest) -> Any:
-        return None if bound is None else min((math.sqrt(bound) + reach) ** 2, cap)
-
-    error = widened(certificate.value_error)
-    return replace(
-        certificate,
-        value_error=error,
-        visited_error=widened(certificate.visited_error),
-        bellman_residual=widened(certificate.bellman_residual, (1 + gamma) * radius, math.inf),
-        terms={**certificate.terms, "refit": error - certificate.value_error},
-    )
+def _widened(bound: float, radius: float, largest: float) -> float:
+    return min((math.sqrt(bound) + radius) ** 2, largest)
