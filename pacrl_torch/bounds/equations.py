@@ -54,11 +54,21 @@ class Equations:
         self.whitener[self.seen] = vectors[:, kept] * self.spectrum.rsqrt() / sizes[:, None]
         self.tested = self.whitener[:, -TESTED:]
         self.constant = self._constant()
-        self._steady = STEADY * self._rarity()
+        self._rarity = self._find_rarity()
 
     def amplitude(self, kernel: Tensor) -> Tensor:
         """The variance of a value under a (d, d) covariance of weights, averaged over the rows."""
         return (kernel * self.gram).sum() / self.count
+
+    def faint_patterns(self) -> list[Tensor]:
+        """The (d, d) covariance of patterns that heavily overlapping features reach, if they do.
+
+        Such patterns need very large weights. More rows let fainter ones in.
+        """
+        if self._rarity > 0.01:
+            return []
+        shares = self.spectrum / (self.spectrum + self.spectrum[-1] * self._rarity**2)
+        return [self.whitener * shares @ self.whitener.T]
 
     def solve(
         self,
@@ -76,7 +86,7 @@ class Equations:
         toward flat values where states are thinly sampled. The (d, j) directions ``free`` may be
         rescaled. A (d, j) ``vector`` gives j solutions.
         """
-        noise = noise + self._steady * self.amplitude(kernel) + 1e-300
+        noise = noise + STEADY * self._rarity * self.amplitude(kernel) + 1e-300
         columns = kernel[:, self.seen] / noise
         columns += FREE * torch.outer(self.constant, self.constant[self.seen])
         if free is not None:
@@ -86,7 +96,7 @@ class Equations:
         system.diagonal().add_(1)
         return (columns @ torch.linalg.solve_ex(system, vector[self.seen])[0]).nan_to_num(0, 0, 0)
 
-    def _rarity(self) -> float:
+    def _find_rarity(self) -> float:
         """How far `STEADY` is needed: fully, unless the features overlap heavily.
 
         Then G's small eigenvalues come from collinearity and not from rare states, and the values

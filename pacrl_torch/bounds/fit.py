@@ -74,8 +74,10 @@ def fit(
         return sums | (long_sums(piece.to_the_end(design.gamma), pilot) if long else {})
 
     sums = design.sum(second_pass)
-    spread = [_spread_by_dynamics(equations, blend)] if structure == "auto" else []
-    evidence = _evidence(equations, [*shapes, *spread], sums["squares"])
+    learned = []
+    if structure == "auto":
+        learned = [_spread_by_dynamics(equations, blend), *equations.faint_patterns()]
+    evidence = _evidence(equations, [*shapes, *learned], sums["squares"])
 
     def report(at: Tensor, loss: Tensor) -> None:
         if on_step is not None:
