@@ -11,8 +11,6 @@ import pacrl_torch as pacrl
 from pacrl_torch.experiments.benchmark.datasets import COLUMNS, cartpole_episodes
 from pacrl_torch.experiments.benchmark.harness import Figures
 from pacrl_torch.experiments.benchmark.peers import Timed, errors
-from pacrl_torch.selection.rivals import bvft
-from pacrl_torch.selection.sample import measure
 
 CANDIDATES = 30
 
@@ -35,7 +33,8 @@ def evaluate(timed: Timed, *, path: str, tilings: int = 0, tiles: int = 0) -> Fi
 def evaluate_on(timed: Timed, *, path: str, device: str, dense: bool) -> Figures:
     """`evaluate` on a device, copying the data there included, after one call to warm it up."""
     logs = dict(np.load(path))
-    features = pacrl.RadialFeatures.grid(*logs["box"], 24) if dense else _tiles(logs, 8, 8)
+    low, high = logs["box"]
+    features = pacrl.RadialFeatures.grid(low, high, 24) if dense else _tiles(logs, 8, 8)
 
     def work() -> pacrl.Result:
         return pacrl.evaluate(_transitions(logs), features, device=device, **_task(logs))
@@ -86,7 +85,7 @@ def select(timed: Timed, *, path: str, rival: bool = False) -> None:
         for rank, part in enumerate(noise, start=1)
     ]
     if rival:
-        timed(lambda: bvft(measure(candidates, data, gamma=gamma)[0]))
+        timed(lambda: pacrl.select(candidates, data, gamma=gamma, selector="bvft"))
     else:
         timed(lambda: pacrl.select(candidates, data, gamma=gamma))
 
