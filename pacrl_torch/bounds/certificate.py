@@ -4,7 +4,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 _ADVICE = {
-    "confidence": "too few independent units; log more trajectories, or narrow the return range",
+    "confidence": (
+        "too few independent units; log more trajectories, narrow the return range, or pass "
+        "forgetting_time for a long trajectory"
+    ),
     "unseen_tail": "the unseen tails of truncated trajectories; log longer ones",
     "empirical": (
         "the held-out loss, which holds the variance of the return as well as the fit's error; "

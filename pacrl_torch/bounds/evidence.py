@@ -59,10 +59,12 @@ class Evidence:
         at = point.detach()
         scales, root = self.scales(at), _cholesky(self.covariance(at))
         residual = self.vector - self.predictions @ at[: self.priors]
-        inverse = torch.cholesky_inverse(root)
+        # cholesky_inverse would wait for an accelerator, to check for errors.
+        half = torch.linalg.solve_triangular(root, torch.ones_like(residual).diag(), upper=False)
+        inverse = half.T @ half
         solved = inverse @ residual
         pulls = scales[:, None] * (self.images @ solved)
-        traces = scales * (self.images.flatten(1) @ inverse.mT.flatten())
+        traces = scales * (self.images.flatten(1) @ inverse.flatten())
         slope = torch.cat([-solved @ self.predictions, (traces - pulls @ solved) / 2])
         # The mean of the observed and the expected information needs no product of two matrices.
         information = torch.block_diag(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,7 +90,10 @@ class Result(Saveable, name="result"):
         return "\n".join([*lines, str(self.certificate)])
 
     def _states(self, observations: Any) -> Tensor:
-        if self.vocabulary is not None and not isinstance(observations, Tensor):
+        coded = isinstance(observations, Tensor) or (
+            isinstance(observations, np.ndarray) and observations.dtype.kind in "iuf"
+        )
+        if self.vocabulary is not None and not coded:
             return self.vocabulary.encode(observations)
         return torch.atleast_1d(as_numbers(observations, "observations"))
 

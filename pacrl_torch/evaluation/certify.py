@@ -17,6 +17,7 @@ from .folds import split
 from .held_out import HeldOut, refusal
 
 
+@torch.inference_mode(False)  # the descents need gradients, whatever the caller's mode
 @torch.no_grad()
 def certify(
     value_function: Callable[[Tensor], Any],

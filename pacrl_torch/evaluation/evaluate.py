@@ -1,15 +1,13 @@
 """The whole job: fit on each fold, certify on the other, and return the average."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..bounds.result import Result
-from ..bounds.value import AverageValue, TetheredValue, ValueFunction, state_values
+from ..bounds.value import AverageValue, ValueFunction, state_values
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..posteriors.prior import GaussianPrior
@@ -17,10 +15,10 @@ from .claims import Claims
 from .folds import split
 from .held_out import HeldOut, refusal, too_few_units
 from .learner import Function, Learner, mean_weights, pooled_posterior
+from .tether import Tether
 
-TETHERED_UNITS = 5000  # below this, a fit on all the data is worth a slightly wider certificate
 
-
+@torch.inference_mode(False)  # the descents need gradients, whatever the caller's mode
 @torch.no_grad()
 def evaluate(
     data: Transitions | TransitionStream,
@@ -108,30 +106,22 @@ def evaluate(
     if certificate is None:
         tested = {0: fits[-1].function, 1: fits[0].function}
         held_out = HeldOut(folds, tested, learner.policy, valid=crossed)
-        tethered = crossed and asked.deltas.keys() - {"policy_value"} == {"value_error"}
-        slack = tether_slack(float(held_out.units)) if tethered else 0.0
-
-        def radius(bound: float) -> float:
-            """How far a fit on everything may stray. A vacuous bound is not worth keeping."""
-            vacuous = slack and bound > held_out.largest / 4
-            return held_out.limits.width if vacuous else slack * math.sqrt(bound)
+        tether = None
+        if crossed:
+            function = AverageValue(list(tested.values()), held_out.shares.tolist())
+            if Tether.suits(held_out):
+                final = [learner.train(None)]
+                tether = Tether(held_out, final[0].function, function)
 
         def report_bound(bound: Tensor, kl: Tensor) -> None:
-            total = float(bound)
-            total = _widened(total, radius(total), held_out.largest) if slack else total
+            total = float(bound) if tether is None else tether.widen(float(bound))
             report({"bound/total": total, "bound/kl": float(kl)}, lam)
 
         certificate = held_out.certificate(
             fixed="the features, the prior", on_step=on_step and report_bound
         )
-        if crossed:
-            function = AverageValue(list(tested.values()), held_out.shares.tolist())
-        if slack and certificate.value_error is not None:
-            final, reach = [learner.train(None)], radius(certificate.value_error)
-            function = TetheredValue(final[0].function, function, reach)
-            error = _widened(certificate.value_error, reach, held_out.largest)
-            terms = {**certificate.terms, "refit": error - certificate.value_error}
-            certificate = replace(certificate, value_error=error, terms=terms)
+        if tether is not None:
+            function, certificate = tether.apply(certificate)
     return Result(
         function,
         certificate,
@@ -143,15 +133,3 @@ def evaluate(
         vocabulary=folds.source.vocabulary,
         lambda_curve=fits[0].fit.curve,
     )
-
-
-def tether_slack(units: float) -> float:
-    """How far the returned function may stray from the certified one, as a share of √bound.
-
-    The two differ by the noise of a fit, which falls with the number of units.
-    """
-    return min(0.15, 1.5 / math.sqrt(units)) if units < TETHERED_UNITS else 0.0
-
-
-def _widened(bound: float, radius: float, largest: float) -> float:
-    return min((math.sqrt(bound) + radius) ** 2, largest)

@@ -156,10 +156,10 @@ class Folds:
         costs = census.tail_costs[other] / census.episodes[other].clamp(min=1)
         return choose_horizon(costs, self.claims.gamma, floor)
 
-    def sample(self, fold: int | None) -> Tensor:
+    def sample(self, fold: int | None, *, entries: int = SAMPLE_ENTRIES) -> Tensor:
         """Some of a fold's observations, the same however the data is batched."""
         kept = self.example.data.observations[:0]
-        keys, room = self.example.units[:0], max(SAMPLE_ENTRIES // kept.shape[1:].numel(), 256)
+        keys, room = self.example.units[:0], max(entries // kept.shape[1:].numel(), 256)
         for episodes in self.training(fold):
             fresh = hash_ids(episodes.units[episodes.owner], episodes.steps)
             keys, order = torch.cat([keys, fresh]).sort(stable=True)

@@ -28,8 +28,8 @@ def refusal(folds: Folds) -> Certificate | None:
 
 
 def too_few_units(folds: Folds) -> bool:
-    """Whether the counts alone make every bound on an error vacuous."""
-    units = folds.census.units[list(folds.tested)]
+    """Whether a fold is empty, or the counts alone make every bound on an error vacuous."""
+    units = folds.census.units - folds.fold_of(folds.lost).bincount(minlength=2)
     confidence = len(folds.tested) * math.log(1 / max(folds.claims.deltas.values()))
     return bool(units.min() == 0) or -math.expm1(-confidence / float(units.sum())) > 0.25
 

@@ -10,8 +10,8 @@ import torch
 from ..bounds.betting import best_bound
 from ..data.checks import check_at_least, check_count
 from .claims import Claims
-from .evaluate import tether_slack
 from .horizon import HORIZONS
+from .tether import tether_slack
 
 MAX_TRAJECTORIES = 10**12
 

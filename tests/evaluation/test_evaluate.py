@@ -159,6 +159,21 @@ def test_constant_rewards_under_a_time_limit_are_bootstrapped(reward, count, sta
     assert result.value([0]).item() == pytest.approx(10 * reward, abs=0.01 if count > 1 else 5)
 
 
+@pytest.mark.parametrize("features", [None, pacrl.OneHot(1)])
+def test_episodes_that_all_join_into_one_unit_are_still_fitted(features):
+    states = np.zeros(1000)
+    data = pacrl.Transitions(
+        observations=states,
+        next_observations=states,
+        rewards=states + 0.2,
+        truncations=np.arange(1000) % 5 == 4,
+    )
+    with torch.inference_mode():
+        result = pacrl.evaluate(data, features, gamma=0.9, reward_range=(0, 1))
+    assert result.value([0]).item() == pytest.approx(2, rel=1e-3)
+    assert result.certificate.vacuous
+
+
 def test_a_target_policy_gets_its_action_values_and_a_residual():
     world = worlds.chain(6, gamma=0.7)
     chances = np.tile([0.1, 0.9], (6, 1))
