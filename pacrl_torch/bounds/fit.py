@@ -17,7 +17,7 @@ from .long_targets import long_correction, long_sums
 
 PILOT_RIDGE = 0.02  # in pseudo-observations, as is the next
 SPREAD_RIDGE = 0.3
-NOISE_SHARE = 0.5  # shrinkage compounds through the Bellman equation, so a solve uses less of it
+NOISE_SHARE = 0.3  # shrinkage compounds through the Bellman equation, so a solve uses less of it
 SPARSE_ROUNDS = 3
 Listener = Callable[[Tensor, Tensor], None]
 
@@ -38,12 +38,14 @@ def fit(
     *,
     structure: str = "auto",
     width: float = 0.0,
+    averaged: int = 1,
     on_step: Listener | None = None,
 ) -> Fit:
     """Fit the weights in two passes over the design.
 
     Args:
         width: of the declared range of returns, or 0.
+        averaged: how many such fits will be averaged. Their noise cancels, so each shrinks less.
         on_step: called with λ and the loss at each step of the descent.
     """
     equations = Equations(design, priors)
@@ -90,7 +92,7 @@ def fit(
     centre = equations.means @ weights
     residual = equations.vector - equations.matrix @ centre
     solve = partial(
-        equations.solve, noise=NOISE_SHARE * noise, vector=residual, free=equations.means
+        equations.solve, noise=NOISE_SHARE * noise / averaged, vector=residual, free=equations.means
     )
     for _ in range(SPARSE_ROUNDS if structure == "sparse" else 0):
         kernel = _concentrate(equations, kernel, solve(kernel))

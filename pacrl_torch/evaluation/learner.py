@@ -89,7 +89,12 @@ class Learner:
         else:
             width = 0.0 if limits is None else limits.width
             fitted = fit(
-                design, self.priors, structure=self.structure, width=width, on_step=on_step
+                design,
+                self.priors,
+                structure=self.structure,
+                width=width,
+                averaged=1 if fold is None else 2,
+                on_step=on_step,
             )
         function = LinearValue(features, fitted.mean, limits)
         if self.policy is not None:
