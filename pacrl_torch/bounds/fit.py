@@ -91,9 +91,8 @@ def fit(
     noise = evidence.scales(point)[-1] * evidence.images[-1, 0, 0]
     centre = equations.means @ weights
     residual = equations.vector - equations.matrix @ centre
-    solve = partial(
-        equations.solve, noise=NOISE_SHARE * noise / averaged, vector=residual, free=equations.means
-    )
+    share = 1.0 if structure == "sparse" else NOISE_SHARE / averaged  # sparsity needs all of it
+    solve = partial(equations.solve, noise=share * noise, vector=residual, free=equations.means)
     for _ in range(SPARSE_ROUNDS if structure == "sparse" else 0):
         kernel = _concentrate(equations, kernel, solve(kernel))
     mean = centre + solve(kernel)
