@@ -59,9 +59,7 @@ def fit(
         centres=equations.centres,
         roughness=design.features.roughness,
     )
-    blend = torch.as_tensor(sum(shape / equations.amplitude(shape) for shape in shapes)) / len(
-        shapes
-    )
+    blend = torch.stack([shape / equations.amplitude(shape) for shape in shapes]).mean(0)
     pilot = equations.solve(blend, PILOT_RIDGE, vector=equations.vector, free=equations.means)
     hypotheses = [Hypotheses(equations, index, width) for index in range(len(priors))]
     precision = equations.whitener @ equations.whitener.T if priors else None
