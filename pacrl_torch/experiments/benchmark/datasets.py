@@ -44,8 +44,13 @@ def cartpole(timed: Timed, *, path: str, transitions: int) -> None:
     fresh = cartpole_episodes(2000, seed=1)
     ids = np.asarray(fresh.episode_ids)
     _, starts, lengths = np.unique(ids, return_index=True, return_counts=True)
-    values = (1 - CARTPOLE_GAMMA**lengths) / (1 - CARTPOLE_GAMMA)
-    test = {"test_states": fresh.observations.numpy()[starts], "test_values": values}
+    steps_left = (starts + lengths).repeat(lengths) - np.arange(len(ids))
+    states, values = (
+        fresh.observations.numpy(),
+        (1 - CARTPOLE_GAMMA**steps_left) / (1 - CARTPOLE_GAMMA),
+    )
+    test = {"test_states": states[starts], "test_values": values[starts]}
+    test |= {"visited_states": states, "visited_values": values}
     _save(path, **columns, **test, gamma=CARTPOLE_GAMMA, return_range=(0, 100), stationary=False)
 
 

@@ -20,7 +20,7 @@ def lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> Figures:
     logs = dict(np.load(path))
     features = _tiles(logs, tilings, tiles)
     weights = timed(lambda: pacrl.lstd(_transitions(logs), features, gamma=float(logs["gamma"])))
-    return errors(logs, features.values(torch.from_numpy(logs["test_states"]), weights))
+    return errors(logs, lambda states: features.values(torch.from_numpy(states), weights))
 
 
 def evaluate(timed: Timed, *, path: str, tilings: int = 0, tiles: int = 0) -> Figures:
@@ -74,16 +74,20 @@ def loss_step(timed: Timed, *, path: str, loss: str) -> None:
     timed(lambda: objective(posterior).backward())
 
 
-def select(timed: Timed, *, path: str, rival: bool = False) -> None:
-    """Thirty tile-coded Q-functions, ranked by `select` or by BVFT. Both must evaluate them."""
+def select(timed: Timed, *, path: str, precomputed: bool, rival: bool) -> None:
+    """Thirty tile-coded Q-functions, or their values, ranked by the default selector or BVFT."""
     logs = dict(np.load(path))
     data, features, gamma = _transitions(logs), _tiles(logs, 4, 8), float(logs["gamma"])
     fitted = pacrl.lstd(data, features, gamma=gamma)[:, None]
     noise = torch.randn(CANDIDATES, features.size, 3, generator=torch.Generator().manual_seed(0))
-    candidates = [
+    candidates: list[Any] = [
         lambda states, weights=fitted + 0.01 * rank * part: features.values(states, weights)
         for rank, part in enumerate(noise, start=1)
     ]
+    if precomputed:
+        candidates = [
+            (each(data.observations), each(data.next_observations)) for each in candidates
+        ]
     if rival:
         timed(lambda: pacrl.select(candidates, data, gamma=gamma, selector="bvft"))
     else:
@@ -148,5 +152,4 @@ def _task(logs: Any) -> dict[str, Any]:
 
 
 def _scored(logs: Any, result: pacrl.Result) -> Figures:
-    scores = errors(logs, result.value(logs["test_states"]))
-    return {**scores, "certificate": result.certificate.value_error}
+    return {**errors(logs, result.value), "certificate": result.certificate.value_error}

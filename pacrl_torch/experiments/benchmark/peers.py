@@ -7,15 +7,21 @@ import numpy as np
 
 Timed = Callable[[Callable[[], Any]], Any]
 RIDGE = 0.01
-FQE_RATE = 1e-3  # the most accurate of 1e-4 (d3rlpy's default), 1e-3 and 3e-3 on these logs
 # Rows at a time, to stay in cache. All rows at once would be several times slower.
 CHUNK = 512
 
 
-def errors(logs: Any, values: Any) -> dict[str, float]:
-    """The mean squared error on fresh first states. Every method's values are clipped alike."""
-    clipped = np.clip(np.asarray(values), *logs["return_range"])
-    return {"error": float(np.mean((clipped - logs["test_values"]) ** 2))}
+def errors(logs: Any, predict: Callable[[np.ndarray], Any]) -> dict[str, float]:
+    """Mean squared errors on fresh first states and, where the logs have them, on visited ones.
+
+    Every method's values are clipped alike.
+    """
+    figures = {}
+    for figure, kind in (("error", "test"), ("visited_error", "visited")):
+        if f"{kind}_states" in logs:
+            values = np.clip(np.asarray(predict(logs[f"{kind}_states"])), *logs["return_range"])
+            figures[figure] = float(np.mean((values - logs[f"{kind}_values"]) ** 2))
+    return figures
 
 
 def numpy_lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> dict[str, float]:
@@ -34,7 +40,7 @@ def numpy_lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> dict[str
         return rows
 
     weights = timed(lambda: _dense_lstd(logs, features))
-    return errors(logs, features(logs["test_states"]) @ weights)
+    return errors(logs, lambda states: features(states) @ weights)
 
 
 def mushroom_lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> dict[str, float]:
@@ -46,7 +52,7 @@ def mushroom_lstd(timed: Timed, *, path: str, tilings: int, tiles: int) -> dict[
     low, high = logs["box"]
     features = Features(tilings=Tiles.generate(tilings, [tiles] * len(low), low, high))
     weights = timed(lambda: _dense_lstd(logs, features))
-    return errors(logs, features(logs["test_states"]) @ weights)
+    return errors(logs, lambda states: features(states) @ weights)
 
 
 def push_toward_the_lean(observations: Any) -> Any:
@@ -54,7 +60,7 @@ def push_toward_the_lean(observations: Any) -> Any:
     return (observations[..., 2] > 0) * 1
 
 
-def d3rlpy_fqe(timed: Timed, *, path: str, steps: int) -> dict[str, float]:
+def d3rlpy_fqe(timed: Timed, *, path: str, steps: int, learning_rate: float) -> dict[str, float]:
     """d3rlpy's fitted Q evaluation of the logging policy, with standardised observations."""
     import d3rlpy
 
@@ -68,13 +74,12 @@ def d3rlpy_fqe(timed: Timed, *, path: str, steps: int) -> dict[str, float]:
     scaler = d3rlpy.preprocessing.StandardObservationScaler()
     policy.impl.predict_best_action = lambda x: push_toward_the_lean(scaler.reverse_transform(x))
     config = d3rlpy.ope.FQEConfig(
-        gamma=float(logs["gamma"]), observation_scaler=scaler, learning_rate=FQE_RATE
+        gamma=float(logs["gamma"]), observation_scaler=scaler, learning_rate=learning_rate
     )
     fqe = d3rlpy.ope.DiscreteFQE(algo=policy, config=config)
     quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
     timed(lambda: fqe.fit(dataset, n_steps=steps, n_steps_per_epoch=steps, **quiet))
-    states = logs["test_states"].astype(np.float32)
-    return errors(logs, fqe.predict_value(states, push_toward_the_lean(states)))
+    return errors(logs, lambda states: fqe.predict_value(states, push_toward_the_lean(states)))
 
 
 def _dense_lstd(logs: Any, features: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -8,6 +8,9 @@ from pacrl_torch.experiments.benchmark.harness import Bench, Figures
 LOGS = ("domain=logs", "domain.gamma=0.9", "domain.return_range=[0,10]", "domain.stationary=true")
 CAR_TILES = ("features=tiles", "features.low=[-1.2,-0.07]", "features.high=[0.6,0.07]")
 
+# The tuned rate had the least test error of 1e-4, 1e-3 and 3e-3 on these logs.
+FQE_RATES = {"default": 1e-4, "tuned": 1e-3}
+
 
 @dataclass(frozen=True)
 class Row:
@@ -52,9 +55,15 @@ def cartpole(bench: Bench) -> Iterator[Row]:
     size, steps = bench.scaled(100_000), bench.scaled(10_000)
     path = bench.data("cartpole", size)
     ours = bench.job("jobs", "evaluate", path=path)
-    rival = bench.peer("d3rlpy_fqe", path=path, steps=steps)
     job = f"evaluate, CartPole, {size:,} rows, automatic features"
-    yield Row(job, ours, f"d3rlpy FQE, {steps:,} steps", rival, faster=20, no_worse=True)
+    for label, rate in FQE_RATES.items():
+        rival = bench.peer("d3rlpy_fqe", path=path, steps=steps, learning_rate=rate)
+        against = f"d3rlpy FQE, {steps:,} steps, {label} rate"
+        yield Row(job, ours, against, rival, faster=20, no_worse=True)
+    # The certificate is about first states, so it has no place beside these errors.
+    ours = ours | {"error": ours["visited_error"], "certificate": None}
+    rival = rival and rival | {"error": rival["visited_error"]}
+    yield Row("the same run, on all visited states", ours, "the same", rival, no_worse=True)
 
 
 def step(bench: Bench) -> Iterator[Row]:
@@ -93,10 +102,11 @@ def certify(bench: Bench) -> Iterator[Row]:
 
 
 def select(bench: Bench) -> Iterator[Row]:
-    for size, faster in ((1000, None), (bench.scaled(50_000), 5)):
-        path = bench.data("car", size)
-        ours, rival = (bench.job("jobs", "select", path=path, rival=way) for way in (False, True))
-        job = f"select, 30 candidates, {size:,} rows"
+    large = bench.scaled(50_000)
+    for size, precomputed, faster in ((1000, False, None), (large, False, 5), (large, True, 5)):
+        options = {"path": bench.data("car", size), "precomputed": precomputed}
+        ours, rival = (bench.job("jobs", "select", rival=way, **options) for way in (False, True))
+        job = f"select, 30 candidates as {'arrays' if precomputed else 'callables'}, {size:,} rows"
         yield Row(job, ours, "vectorised BVFT", rival, faster=faster)
 
 
