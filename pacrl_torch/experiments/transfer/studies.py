@@ -16,7 +16,7 @@ from .scores import mean_ratio, score_cells
 from .suite import SUITE, TABLE_1, TABLE_2, TASKS, Cell
 
 CELLS = {"table1": TABLE_1, "table2": TABLE_2, "figure1": TABLE_1, "suite": SUITE}
-RUNS = {"table1": 100, "table2": 50, "figure1": 100, "suite": 10}
+RUNS = {"table1": 100, "table2": 50, "figure1": 100, "suite": 20}
 VALLEY = torch.tensor([[-math.pi / 6, 0.0]], dtype=torch.float64)
 
 

@@ -18,7 +18,7 @@ PRIORS = ("exact", "shifted", "rescaled", "half_right", "wrong", "absent")
 # The paper's σ0 and σ̂. Every prior has this spread, so it says nothing of the prior's quality.
 PAPER_STD = 0.1
 # Tuning uses the seeds below this one; reported figures use those from here on.
-REPORTING_SEED = 1000
+REPORTING_SEED = 2000
 
 
 @dataclass(frozen=True)
