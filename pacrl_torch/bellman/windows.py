@@ -75,7 +75,8 @@ def windows(
 
 def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tensor:
     """Refuse data that contradicts the declared ranges, and return `returns_to_go`."""
-    limits.check(episodes.data.rewards, episodes.order)
+    rows = episodes.order if episodes.data.file_rows is None else episodes.data.file_rows
+    limits.check(episodes.data.rewards, rows)
     to_go = returns_to_go(episodes, gamma)
     tail = powers(gamma, episodes.remaining) * ~episodes.terminated[episodes.owner]
     lowest, highest = to_go + tail * limits.low, to_go + tail * limits.high
@@ -85,7 +86,7 @@ def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tens
         above = bool(lowest[at] > limits.high)
         seen = f"at least {float(lowest[at]):g}" if above else f"at most {float(highest[at]):g}"
         raise ValueError(
-            f"The return from row {int(episodes.order[at])} is {seen}, outside return_range="
+            f"The return from row {int(rows[at])} is {seen}, outside return_range="
             f"({limits.low:g}, {limits.high:g}). Declare a range that holds the return-to-go "
             "from every state."
         )

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..data.ranges import ReturnRange
 from ..data.vocabulary import Vocabulary
 from ..features import automatic, discrete, smooth, tiles  # noqa: F401 (they register their names)
-from ..features.base import CallableFeatures, FeatureMap
+from ..features.base import CallableFeatures, FeatureMap, evaluation_copy
 from ..features.saveable import Saveable
 from ..posteriors.prior import GaussianPrior
 from .certificate import Certificate
@@ -127,6 +127,7 @@ def _given(role: str, size: int | None, callables: Mapping[str, Any]) -> Any:
             f"This file was saved with your own {role} callable, which a file cannot hold. "
             f"Pass the same one again, as {role}=..., when you load it."
         )
+    given = evaluation_copy(given)
     if size is None:
         return given
     if isinstance(given, FeatureMap) and given.size != size:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .boundaries import Layout, among, arrange, endings, positions, step_flags
 from .cells import Cells
@@ -15,6 +16,7 @@ from .episodes import Episodes, find_episodes
 from .logs import FINAL_ROW, NO_SUCCESSOR, Logs, Report
 from .options import Options
 from .readers.base import Column, Sheet
+from .suspicions import check_layout
 from .transitions import Transitions
 from .vocabulary import Vocabulary
 
@@ -55,10 +57,7 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     _require(cells, fields["observations"], slice(None))
     layout = arrange(cells, fields, options)
     _require(cells, fields["rewards"] + fields.get("actions", []), layout.steps)
-    if states.following is None and "observations" not in map(field_called, options.columns):
-        _check_pair(fields["observations"], states.current.values, layout)
-    if clock and "steps" not in fields:
-        _check_clock(sheet, clock[0], layout, options)
+    check_layout(sheet, fields, states.current.values, layout, options, clock or [])
     terminated = endings(cells, fields, options, layout, doubts)
     successors, kept = _successors(cells, fields, states, layout, terminated)
     truncated = (layout.last | np.r_[~kept[1:], False]) & ~terminated
@@ -84,7 +83,8 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
         group_ids=cells.ids(fields["group_ids"])[rows] if "group_ids" in fields else None,
     )
     episodes = _episodes(data, cells.rows[rows])
-    notes += _named(states.vocabulary)
+    data.file_rows = torch.as_tensor(cells.rows[rows])
+    notes += _named("States", states.vocabulary) + _named("Actions", actions and actions.vocabulary)
     notes += [f"No certificate is possible: {episodes.unknown}."] if episodes.unknown else []
     if (
         np.isin(layout.lengths[terminated], _cut_lengths(layout, kept)).sum()
@@ -219,35 +219,6 @@ def _require(cells: Cells, names: Sequence[str], rows: np.ndarray | slice) -> No
                 cells.refuse(name, missing, problem)
 
 
-def _check_pair(names: list[str], values: np.ndarray, layout: Layout) -> None:
-    """Columns such as s1 and s2 may be two coordinates, or a state and its successor."""
-    inner = layout.following >= 0
-    if len(names) == 2 == values[0].size and inner.any():
-        second, first = values[layout.steps[inner], 1], values[layout.following[inner], 0]
-        if np.array_equal(second, first) and len(np.unique(first)) > 2:
-            raise ValueError(
-                f"{names[1]!r} always equals the next row's {names[0]!r}. If it is the next state, "
-                f"pass columns={{'obs': {names[0]!r}, 'next_obs': {names[1]!r}}}; if both are "
-                f"coordinates, pass columns={{'obs': {names}}}."
-            )
-
-
-def _check_clock(sheet: Sheet, name: str, layout: Layout, options: Options) -> None:
-    """A column called `time` may be a time of day, so it is not sorted by unless that is asked."""
-    try:
-        times, blank = Cells(sheet, [name], [], options.decimal).order(name)
-    except ValueError:
-        return
-    steps = layout.steps
-    if layout.ids is None or len(times) <= steps.max() or blank.any():
-        return
-    if ((times[steps[1:]] < times[steps[:-1]]) & ~layout.last[:-1]).any():
-        raise ValueError(
-            f"The rows of an episode are not in the order of {name!r}. Pass "
-            f"columns={{'times': {name!r}}} to sort by it, or None there to keep the file's order."
-        )
-
-
 def _lookalikes(vocabulary: Vocabulary | None) -> list[str]:
     """Names that may be one name typed in two ways."""
     for names in filter(None, vocabulary.names if vocabulary else ()):
@@ -259,11 +230,11 @@ def _lookalikes(vocabulary: Vocabulary | None) -> list[str]:
     return []
 
 
-def _named(vocabulary: Vocabulary | None) -> list[str]:
+def _named(kind: str, vocabulary: Vocabulary | None) -> list[str]:
     if vocabulary is None:
         return []
     return [
-        f"States are text, coded from 0 in this order: {', '.join(map(repr, names[:6]))}"
+        f"{kind} are text, coded from 0 in this order: {', '.join(map(repr, names[:6]))}"
         + (f", … ({len(names):,} names)." if len(names) > 6 else ".")
         for names in vocabulary.names
         if names

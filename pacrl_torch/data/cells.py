@@ -19,7 +19,7 @@ MISSING = {"na", "n/a", "#n/a", "<na>", "null", "nan", "?", "-"}
 NUMBER = re.compile(
     r"[-+]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(inf|infinity|nan)"
 )
-VECTOR = re.compile(r"(array\(|tensor\()?\[.*\d.*|\(.*\d.*,.*", re.DOTALL)
+VECTOR = re.compile(r"(\[|(array|tensor|np\.\w+)\().*\d.*|\(.*\d.*,.*", re.DOTALL)
 # Numbers in dress, such as 12%, $3 or 1.5 kg, and a spreadsheet's #DIV/0!, are not names.
 NOT_A_NAME = re.compile(r"[\W\d]*\d[\W\d]*|\W*\d+[.,]\d+\W*\w*|#.*[!?]")
 MARKS = {".": ",", ",": "."}
@@ -165,7 +165,7 @@ class Cells:
                     name,
                     values == cell,
                     f"it is not a plain number with {mark!r} as its decimal mark. Correct it or, "
-                    f"if the column holds names, pass text=[{name!r}].",
+                    f"if it names a state or an action, pass text=[{name!r}].",
                 )
         shape = np.shape(next(iter(parsed.values()), 0.0))
         for cell, value in parsed.items() if shape or "[" in "".join(parsed) else ():

@@ -51,6 +51,13 @@ def check_count(count: int, name: str) -> int:
     return int(count)
 
 
+def check_seed(seed: int) -> int:
+    """Return a whole number that any generator accepts."""
+    if not isinstance(seed, Integral) or not -(2**63) <= int(seed) < 2**63:
+        raise ValueError(f"seed is {seed!r}. Pass a whole number, such as 0.")
+    return int(seed)
+
+
 def check_at_least(number: float, least: float, name: str) -> float:
     """Return a finite float of at least ``least``."""
     if not isinstance(number, Real | Tensor) or not least <= number < math.inf:

@@ -64,6 +64,11 @@ def load(
 
 def expand(paths: Paths) -> list[Path]:
     """The files that paths, folders of Parquet shards and patterns stand for, each sorted."""
+    if hasattr(paths, "shape") or isinstance(paths, dict):
+        raise ValueError(
+            f"Got a {type(paths).__name__}, not a path. Save it as CSV or Parquet, or pass its "
+            "columns to Transitions."
+        )
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | PathLike) else paths:
         path = Path(given).expanduser()

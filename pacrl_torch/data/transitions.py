@@ -38,6 +38,7 @@ class Transitions:
         group_ids: (n,) episodes with one id are independent rollouts from the same first state.
 
     Attributes:
+        file_rows: (n,) the row of the file that each transition came from, for error messages.
         vocabulary: the names of text-valued states, where a file had them.
         lost_episodes: episodes that a file began but that hold no whole transition. A certificate
             counts them at their worst, since leaving them out would bias the first states.
@@ -53,6 +54,7 @@ class Transitions:
     truncations: Tensor
     episode_ids: Tensor | None
     group_ids: Tensor | None
+    file_rows: Tensor | None = None
     vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
     last_steps_dropped: bool = False
@@ -120,15 +122,19 @@ class Transitions:
                 raise ValueError(f"Give {name} in all of the parts, or in none.")
         if len({part.vocabulary for part in parts}) != 1:
             raise ValueError("The parts code their text states differently. Load them together.")
-        whole = parts[0]._map(lambda name: torch.cat([getattr(part, name) for part in parts]))
+        whole = parts[0]._map(
+            lambda name: torch.cat([getattr(part, name) for part in parts]), FIELDS
+        )
         whole.lost_episodes = sum(part.lost_episodes for part in parts)
         whole.last_steps_dropped = any(part.last_steps_dropped for part in parts)
         return whole
 
-    def _map(self, field: Callable[[str], Tensor]) -> "Transitions":
+    def _map(
+        self, field: Callable[[str], Tensor], names: Sequence[str] = (*FIELDS, "file_rows")
+    ) -> "Transitions":
         """Rebuild from fields that are already checked."""
         mapped = object.__new__(Transitions)
-        for name in FIELDS:
+        for name in names:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
         mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
         mapped.last_steps_dropped = self.last_steps_dropped

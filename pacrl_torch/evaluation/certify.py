@@ -58,6 +58,12 @@ def certify(
     if isinstance(value_function, Transitions | TransitionStream):
         raise ValueError("certify takes the value function first, and then the data.")
     folds = split(data, asked, seed=seed, device=device, pilot=True)
+    source = getattr(value_function, "__self__", None)
+    if isinstance(source, Result) and source.vocabulary not in (None, folds.source.vocabulary):
+        raise ValueError(
+            "The result and the data code their text states differently. Load both files with "
+            "the same text={column: [names]}."
+        )
     value_function = frozen(value_function, folds.probe, "value_function")
     target = None
     if policy is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..bellman.windows import check_returns
+from ..data.checks import check_seed
 from ..data.episodes import Episodes, find_episodes
 from ..data.hashing import hash_ids
 from ..data.source import TransitionStream
@@ -68,7 +69,7 @@ class Folds:
                 f"data is a {type(data).__name__}. Pass Transitions, or load(path) of a file."
             )
         self.source = InMemory(data) if isinstance(data, Transitions) else data
-        self.claims, self.seed, self.pilot = claims, seed, pilot
+        self.claims, self.seed, self.pilot = claims, check_seed(seed), pilot
         self.tested = (1,) if pilot else (0, 1)
         self.total, self._device = self.source.total, device
         first = find_episodes(next(iter(self.source)).to(device))
@@ -135,18 +136,24 @@ class Folds:
         """Count the units, and refuse data that contradicts the declared ranges."""
         if self._whole is not None:
             self._check(self._whole)
-        counts = torch.zeros(2, 3 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        counts = torch.zeros(2, 4 + len(HORIZONS), dtype=torch.float64, device=self.device)
         longest = torch.ones(1, dtype=torch.int64, device=self.device)
         for fold, episodes in self.units():
             if self._whole is None:
                 self._check(episodes)
-            sizes = counts.new_tensor([int(episodes.leads.sum()), len(episodes)])
+            ended = episodes.terminated
+            sizes = counts.new_tensor([int(episodes.leads.sum()), len(ended), int(ended.sum())])
             counts[fold] += torch.cat([sizes, tail_costs(episodes, self.claims.gamma)])
             longest = longest.maximum(episodes.lengths.max())
         counts = self.total(counts)
+        if self.claims.gamma == 1 and self.claims.limits is None and not counts[:, 2].any():
+            raise ValueError(
+                "With gamma = 1 and no termination in the data, the value is undefined. Mark "
+                "the terminations, or pass a gamma below 1."
+            )
         counts[:, :2] += self.fold_of(self.lost).bincount(minlength=2)[:, None]
         units, episode_counts = counts[:, :2].T
-        return Census(units, episode_counts, counts[:, 2:], int(self.source.gather(longest).max()))
+        return Census(units, episode_counts, counts[:, 3:], int(self.source.gather(longest).max()))
 
     def horizon(self, fold: int, floor: float) -> int | None:
         """The window for the units of ``fold``, chosen from the other fold alone."""

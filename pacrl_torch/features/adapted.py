@@ -124,7 +124,7 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
             angles = standard * (self.FREQUENCY * harmonic)
             parts += [wave(angles) * (self.weight / harmonic) for wave in (torch.sin, torch.cos)]
         labels = as_points(observations, len(metric))[:, levels[:, 0].long()]
-        parts.append((labels == levels[:, 1]).double() * self.weight)
+        parts.append((coarse(labels) == coarse(levels[:, 1])).double() * self.weight)
         return DenseRows(torch.cat(parts, 1))
 
     @property
@@ -136,8 +136,13 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
         return torch.block_diag(points, others) / 3
 
 
+def coarse(values: Tensor) -> Tensor:
+    """Fractions at float32 precision, so that a state is the same in either float width."""
+    return torch.where(values == values.round(), values, values.float().double())
+
+
 def row_keys(points: Tensor) -> Tensor:
     """(n,) a 63-bit hash of each row of float64 numbers."""
-    bits = (points + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
+    bits = (coarse(points) + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
     axes = torch.arange(points.shape[1], device=points.device)
     return hash_ids(bits, axes).sum(1)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -100,23 +101,40 @@ def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
         if like is not None:
             keep = looks_up and not inputs.is_floating_point()
             inputs = inputs.to(like.device, inputs.dtype if keep else like.dtype)
-    output = function(inputs)
+    output = _in_either_width(function, inputs)
     if isinstance(output, Tensor) and output.layout != torch.strided:
         output = output.to_dense()
     return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
 
 
-def frozen(function: Function, states: Tensor, name: str) -> Function:
-    """A user's callable as a fixed function of one state, which every certificate needs.
+def _in_either_width(function: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+    """A plain function hides the dtype of its weights, and torch will not mix float widths."""
+    try:
+        return function(inputs)
+    except (RuntimeError, IndexError) as error:
+        other = torch.float64 if inputs.dtype == torch.float32 else torch.float32
+        with suppress(RuntimeError, IndexError):
+            return function(inputs.to(other))
+        raise ValueError(
+            f"Your function raised {type(error).__name__} on {inputs.dtype} observations of shape "
+            f"{tuple(inputs.shape)}: {error}. Make it accept such a batch."
+        ) from error
 
-    A module is copied in evaluation mode, so that dropout or later training cannot change it.
-    """
+
+def evaluation_copy(function: Any) -> Any:
+    """A module's copy in evaluation mode, which dropout and later training cannot change."""
+    if isinstance(function, nn.Module):
+        return copy.deepcopy(function).eval().requires_grad_(False)
+    return function
+
+
+def frozen(function: Function, states: Tensor, name: str) -> Function:
+    """A user's callable as a fixed function of one state, which every certificate needs."""
     if not callable(function):
         raise ValueError(
             f"{name} is a {type(function).__name__}. Pass a function of (n, ...) observations."
         )
-    if isinstance(function, nn.Module):
-        function = copy.deepcopy(function).eval().requires_grad_(False)
+    function = evaluation_copy(function)
     require_fixed(function, states, name)
     return function
 

@@ -54,7 +54,7 @@ def fitted_q_iteration(
     features: Features | Regressor,
     *,
     gamma: float,
-    iterations: int = 50,
+    iterations: int | None = None,
     ridge: float = 0.01,
     policy: Policy | None = None,
     actions: int | None = None,
@@ -66,13 +66,16 @@ def fitted_q_iteration(
         data: Training transitions. Keep them apart from those given to `select`.
         features: State features, for ridge regression on each action; or a `Regressor`.
         gamma: The discount.
-        iterations: The number of regressions.
+        iterations: The number of regressions. By default enough for γ^k to fall to 0.001, but
+            no more than 1,000.
         ridge: The penalty on the squared weights of the features.
         policy: Evaluate this policy. By default V is the largest action value.
         actions: The number of actions, if the data does not hold the last of them.
         seed: Passed to a `Regressor`.
     """
     discounts, taken, count, odds = _prepare(data, gamma, policy, actions)
+    if iterations is None:
+        iterations = next((k for k in range(1, 1000) if gamma**k <= 1e-3), 1000)
     check_count(iterations, "iterations")
     targets = data.rewards
     if isinstance(features, Regressor):

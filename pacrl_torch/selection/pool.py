@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.checks import check_at_least, check_count
+from ..features.base import evaluation_copy
 from .candidates import Candidate, as_array, call, is_pair
 
 MAX_CANDIDATES = 1000
@@ -34,7 +35,7 @@ class Pool:
         if single or isinstance(candidates, str) or not isinstance(candidates, Iterable):
             raise ValueError(f"Pass a list, a dict or an iterator, with one entry for each {noun}.")
         self.budgeted = max_candidates is not None or time_budget is not None
-        self.most = MAX_CANDIDATES
+        self.most, self.listed = MAX_CANDIDATES, isinstance(candidates, Sized)
         if max_candidates is not None:
             self.most = check_count(max_candidates, "max_candidates")
         self.seconds = (
@@ -57,7 +58,8 @@ class Pool:
             if len(self.drawn) == MAX_CANDIDATES:
                 raise _too_many()
             self.names.append(str(name))
-            self.drawn.append(candidate)
+            # A generator may load its next checkpoint into the very module that it just gave.
+            self.drawn.append(candidate if self.listed else evaluation_copy(candidate))
             yield candidate
             late = self.seconds is not None and time.monotonic() - start >= self.seconds
             if late or (self.budgeted and len(self.drawn) == self.most):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.checks import check_gamma
+from ..data.checks import check_gamma, check_seed
 from ..data.ranges import ReturnRange
 from ..data.transitions import Transitions
 from .candidates import Candidate, Policy
@@ -74,7 +74,7 @@ def select(
         >>> select({"flat": [1.0, 1.0], "right": [4 / 3, 2 / 3]}, data, gamma=0.5).name
         'right'
     """
-    gamma, data = check_gamma(gamma), check_data(data)
+    gamma, data, seed = check_gamma(gamma), check_data(data), check_seed(seed)
     pool = Pool(candidates, max_candidates=max_candidates, time_budget=time_budget)
     penalty = penalty or ("ordered" if pool.budgeted and selector == "bermin" else "uniform")
     slack = (0.5 if penalty == "paper" else 0.0) if slack is None else slack
@@ -83,7 +83,7 @@ def select(
         selector, regressor, penalty, slack, folds, declared, forgetting_time, delta, seed
     )
     if declared is not None:
-        declared.check(data.rewards)
+        declared.check(data.rewards, data.file_rows)
     elif truncate:
         raise ValueError("truncate needs a range to hold values in: pass reward_range.")
     limits = (declared.low, declared.high) if declared and truncate else None

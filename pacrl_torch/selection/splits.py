@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..data.checks import check_seed
 from ..data.episodes import find_episodes
 from ..data.transitions import Transitions
 
@@ -27,7 +28,8 @@ def row_blocks(data: Transitions) -> Tensor:
 
 def assign_folds(blocks: Tensor, folds: int, *, seed: int) -> Tensor:
     """(n,) a fold for each row. Blocks are dealt out in a random order."""
-    order = torch.randperm(int(blocks.max()) + 1, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(check_seed(seed))
+    order = torch.randperm(int(blocks.max()) + 1, generator=generator)
     return order.to(blocks.device)[blocks] % folds
 
 

@@ -100,7 +100,7 @@ def test_a_successor_is_not_taken_for_a_coordinate(read):
 
 def test_ids_that_repeat_across_runs(read):
     text = "run,episode,obs,r,terminal a,0,1,0,1 b,0,2,0,1"
-    with pytest.raises(ValueError, match="ids repeat"):
+    with pytest.raises(ValueError, match="numbers start again"):
         read(text)
     assert read(text, columns={"episode_ids": ["run", "episode"]}).report.episodes == 2
 

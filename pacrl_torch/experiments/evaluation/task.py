@@ -66,6 +66,8 @@ def run(config: DictConfig, directory: Path, *, true_states: int) -> None:
 
 
 def _summary(result: Result, record: dict[str, Any]) -> str:
+    if result.certificate.trivial is None:
+        return f"{result}\nOn the command line, add 'domain.reward_range=[LOW,HIGH]'."
     if "true_error" not in record:
         return str(result)
     errors = record["true_error"]
