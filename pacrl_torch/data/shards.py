@@ -18,6 +18,7 @@ from .columns import match_columns, natural
 from .logs import Logs
 from .options import Options
 from .readers.tables import clean_text, leaves, parquet_relation, typed_sheet
+from .suspicions import witnesses
 
 MAX_BATCH_ROWS = 250_000
 MAX_BATCH_NUMBERS = 2**22
@@ -53,6 +54,7 @@ class Shards:
         rounds = math.ceil(self.rows / (batch_rows or self._batch_rows()) / processes)
         unit = self._hash("group_ids" if "group_ids" in self.fields else "episode_ids")
         used = dict.fromkeys(name for names in self.fields.values() for name in names)
+        used |= dict.fromkeys(witnesses(list(self.expressions)))
         aliases = {name: f"cell{index}" for index, name in enumerate(self.expressions)}
         columns = ", ".join(f"{self.expressions[name]} AS {aliases[name]}" for name in used)
         self.table.project(

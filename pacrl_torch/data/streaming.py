@@ -106,7 +106,11 @@ class ParquetStream(TransitionStream):
 
     def __iter__(self) -> Iterator[Transitions]:
         for path in self._batches:
-            yield Transitions(**load_file(path))
+            fields = load_file(path)
+            rows = fields.pop("file_rows")
+            batch = Transitions(**fields)
+            batch.file_rows = rows
+            yield batch
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.processes == 1:
@@ -138,7 +142,7 @@ class ParquetStream(TransitionStream):
             buckets = self._folder / "buckets"
             for batch in shards.batches(buckets, batch_rows, self.rank, self.processes):
                 self._batches.append(self._folder / f"{len(self._batches)}.safetensors")
-                fields = {name: getattr(batch, name) for name in FIELDS}
+                fields = {name: getattr(batch, name) for name in (*FIELDS, "file_rows")}
                 present = {name: field for name, field in fields.items() if field is not None}
                 save_file(present, self._batches[-1])
                 self.vocabulary, self.action_vocabulary = batch.vocabulary, batch.action_vocabulary

@@ -1,5 +1,7 @@
 """Refuse a file whose other columns suggest that it is being read in the wrong way."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .boundaries import Layout
@@ -7,6 +9,13 @@ from .cells import Cells
 from .columns import NAMES, field_called, key
 from .options import Options
 from .readers.base import Sheet
+
+DATES = ("date", "datetime")
+
+
+def witnesses(names: Sequence[str]) -> list[str]:
+    """The columns that `check_layout` may read although no field uses them."""
+    return [name for name in names if key(name) in NAMES["runs"] + DATES]
 
 
 def check_layout(
@@ -28,7 +37,7 @@ def check_layout(
             if key(name) in NAMES["runs"]:
                 _check_runs(sheet, name, fields["episode_ids"][0], layout, options)
     if "steps" not in fields and "times" not in mapped:
-        for name in clocks + [name for name in unused if key(name) in ("date", "datetime")]:
+        for name in clocks + [name for name in unused if key(name) in DATES]:
             _check_clock(sheet, name, layout, options)
 
 

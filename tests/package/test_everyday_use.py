@@ -1,5 +1,6 @@
 """Ways in which real callers differ from tidy ones: float widths, modules, and untidy files."""
 
+import duckdb
 import numpy as np
 import pytest
 import torch
@@ -124,3 +125,14 @@ def test_fitted_q_iteration_converges_at_a_high_discount():
     )
     values = pacrl.fitted_q_iteration(data, pacrl.OneHot(1), gamma=0.99)(torch.zeros(1))
     assert values.item() == pytest.approx(100, rel=0.01)
+
+
+def test_a_stream_checks_runs_and_names_rows_as_load_does(tmp_path):
+    rows = [(run, episode, s, s) for run in range(3) for episode in range(4) for s in (0, 1)]
+    path = str(tmp_path / "logs.parquet")
+    duckdb.read_csv(str(table(tmp_path, "run,episode,state,reward", rows))).write_parquet(path)
+    with pytest.raises(ValueError, match="numbers start again"):
+        pacrl.stream(path, ends="terminated")
+    data = pacrl.stream(path, ends="terminated", columns={"episode_ids": ["run", "episode"]})
+    with pytest.raises(ValueError, match=r"reward 1 in row \d*[02468] "):
+        pacrl.evaluate(data, gamma=0.9, reward_range=(0, 0.5))

@@ -28,7 +28,9 @@ def linear_pool(
     policy: Policy | None = None,
 ) -> dict[str, QFunction]:
     """Five candidates by fitted Q-iteration for each basis, and one by LSPI unless it is large."""
-    iterate = partial(fitted_q_iteration, gamma=gamma, actions=actions, policy=policy)
+    iterate = partial(
+        fitted_q_iteration, gamma=gamma, iterations=50, actions=actions, policy=policy
+    )
     solve = partial(lspi, gamma=gamma, actions=actions, policy=policy, iterations=4)
     third, tenth = data[: max(len(data) // 3, 1)], data[-max(len(data) // 10, 1) :]
     pool: dict[str, QFunction] = {}

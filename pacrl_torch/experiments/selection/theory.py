@@ -30,7 +30,7 @@ def adaptivity_trial(rows: int, seed: int) -> list[float]:
         log(domain, size, seed=3 * seed + k) for k, size in enumerate((rows, rows, 50_000))
     )
     learners = [
-        partial(fitted_q_iteration, features=basis, ridge=0.1, actions=4)
+        partial(fitted_q_iteration, features=basis, iterations=50, ridge=0.1, actions=4)
         for basis in (FourierFeatures(domain.low - 0.5, domain.high + 0.5, k) for k in ORDERS)
     ]
     candidates = [learn(training, gamma=domain.gamma) for learn in learners]
