@@ -12,7 +12,7 @@ from .base import FeatureMap
 SAMPLE_ENTRIES = 2**22
 FITTED_ROWS = 8192
 MAX_TABLE = 1000  # states of several coordinates; numbered states have no such limit
-MAX_CLUSTERS = 64
+MAX_CLUSTERS = 96
 MAX_CLUSTER_AXES = 32
 MAX_DIRECTIONS = 128
 MAX_WAVES = 128
@@ -24,7 +24,7 @@ def choose_features(observations: Any) -> FeatureMap:
     """Features for observations like these, (n, ...). The same sample gives the same features.
 
     Where states recur, each gets a feature: a `StateTable`. Otherwise the result is a
-    `SmoothMixture` of at most 384 features. For a certificate, the sample must not be among the
+    `SmoothMixture` of at most 416 features. For a certificate, the sample must not be among the
     data that is certified; `evaluate` sees to that when it is given no features.
 
     Example:
