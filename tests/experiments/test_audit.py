@@ -171,7 +171,7 @@ def peeks_at_held_out_units(monkeypatch):
 
 def choose_features_on_everything(patch):
     honest = folds.Folds.sample
-    patch.setattr(folds.Folds, "sample", lambda self, _: honest(self, None))
+    patch.setattr(folds.Folds, "sample", lambda self, _, **how: honest(self, None, **how))
 
 
 def choose_the_horizon_on_held_out_units(patch):
@@ -182,7 +182,7 @@ def choose_the_horizon_on_held_out_units(patch):
 def fit_on_held_out_units(patch):
     honest = folds.Folds.training
     patch.setattr(folds.Folds, "units", lambda self: ((k, next(honest(self, k))) for k in (0, 1)))
-    patch.setattr(folds.Folds, "training", lambda self, _: honest(self, None))
+    patch.setattr(folds.Folds, "training", lambda self, _, **how: honest(self, None, **how))
 
 
 @pytest.mark.parametrize(
