@@ -11,6 +11,7 @@ from ..posteriors.prior import GaussianPrior
 TESTED = 160  # the scales of the prior are fitted to this many of the best-sampled equations
 MAX_LOCATED = 64  # coordinates of an observation that are used to locate a callable's features
 STEADY = 0.01  # every solve has at least this many pseudo-observations, against near-singular A
+MARGIN = 1.2  # on the bound that a contraction puts on a solution
 FREE = 1e4  # a direction with this prior variance, in units of the noise, is as good as free
 
 
@@ -29,7 +30,7 @@ class Equations:
     """
 
     def __init__(self, design: Design, priors: Sequence[GaussianPrior]) -> None:
-        features = design.features
+        features, self._gamma = design.features, design.gamma
         centres = features.centres
         opaque = centres is None and features.roughness is None
         sums = design.sum(lambda piece: _moments(piece, priors, opaque))
@@ -84,15 +85,35 @@ class Equations:
         This is the fixed point of Gaussian regression on the Bellman targets. The plug-in loss's
         own minimiser multiplies by Aᵀ, whose noise is correlated with that of b - Aθ, and so leans
         toward flat values where states are thinly sampled. The (d, j) directions ``free`` may be
-        rescaled. A (d, j) ``vector`` gives j solutions.
+        rescaled. A (d, j) ``vector`` gives j solutions. A single one is shrunk further if
+        that makes it plausible.
         """
-        noise = noise + STEADY * self._rarity * self.amplitude(kernel) + 1e-300
-        columns = kernel[:, self.seen] / noise
+        system = (self.matrix if matrix is None else matrix)[self.seen]
+        steady = STEADY * self.amplitude(kernel)
+        solutions = []
+        for strength in (self._rarity, 3, 10, 100):
+            solutions.append(self._solve(kernel, noise + strength * steady, system, vector, free))
+            if vector.ndim == 2 or self._plausible(solutions[-1], vector):
+                return solutions[-1]
+        return solutions[0]
+
+    def _plausible(self, solution: Tensor, vector: Tensor) -> bool:
+        """Whether a contraction could give values this large.
+
+        A few rows need not make one, and A can then be all but singular.
+        """
+        reach = (1 - self._gamma) * (solution @ self.gram @ solution).clamp(min=0).sqrt()
+        return bool(reach <= MARGIN * (vector @ self.whitener).norm())
+
+    def _solve(
+        self, kernel: Tensor, noise: Tensor, rows: Tensor, vector: Tensor, free: Tensor | None
+    ) -> Tensor:
+        columns = kernel[:, self.seen] / (noise + 1e-300)
         columns += FREE * torch.outer(self.constant, self.constant[self.seen])
         if free is not None:
             squares = ((self.gram @ free) * free).sum(0) / self.count
-            columns += free * (0.3 / (noise + squares / FREE)) @ free[self.seen].T
-        system = (self.matrix if matrix is None else matrix)[self.seen] @ columns
+            columns += free * (0.3 / (noise + squares / FREE + 1e-300)) @ free[self.seen].T
+        system = rows @ columns
         system.diagonal().add_(1)
         return (columns @ torch.linalg.solve_ex(system, vector[self.seen])[0]).nan_to_num(0, 0, 0)
 

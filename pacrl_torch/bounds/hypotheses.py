@@ -5,6 +5,7 @@ or two, so they win by much where they hold. Each is tested on its own temporal 
 variance for each row, so that a few rare large ones do not overturn a good prior.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -105,6 +106,8 @@ class Hypotheses:
         free = simple[-1] + (evidence.gain(point) + rash) / 2
         # A prior that must shrink to next to nothing is simply wrong.
         simple = simple - self.factors.clamp(min=0.01).log().square()
+        # The free fit has tuned its scales, which is worth more nats the more rows there are.
+        free = free - 0.7 * min(math.log(max(equations.count / 100, 1)), 4)
         return (torch.cat([simple, free[None]]) - simple.new_tensor(COSTS)).softmax(0)
 
     def _covariances(self, noise: Tensor) -> Tensor:

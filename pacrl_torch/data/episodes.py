@@ -196,6 +196,7 @@ def _delimit_by_flags(data: Transitions) -> tuple[Tensor, str | None, int, int]:
 
 
 def _gather_groups(episodes: Episodes) -> Episodes:
+    assert episodes.data.group_ids is not None
     mixed = episodes.data.group_ids != episodes.units[episodes.owner]
     if mixed.any():
         raise ValueError(

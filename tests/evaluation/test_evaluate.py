@@ -174,6 +174,13 @@ def test_episodes_that_all_join_into_one_unit_are_still_fitted(features):
     assert result.certificate.vacuous
 
 
+def test_few_rows_with_a_nearly_singular_matrix_do_not_blow_up():
+    slice_ = pacrl.EpilepsySurrogate(rate=0)
+    data, truth = slice_.sample(30, 1, seed=2005), slice_.truth(300)
+    result = pacrl.evaluate(data, slice_.features(), gamma=0.8, reward_range=slice_.reward_range)
+    assert truth.error(result.value(truth.states)) < truth.variance / 2
+
+
 def test_a_target_policy_gets_its_action_values_and_a_residual():
     world = worlds.chain(6, gamma=0.7)
     chances = np.tile([0.1, 0.9], (6, 1))
