@@ -1,5 +1,6 @@
 """The ``pacrl-train`` command. It answers a bare ``--help`` without loading Hydra or torch."""
 
+import os
 import sys
 import textwrap
 from importlib.util import find_spec
@@ -37,6 +38,8 @@ def main() -> None:
     # Without its launcher Hydra would complain about the commas instead.
     if {"sweep=joblib", "sweep=slurm"} & set(sys.argv) and not find_spec("hydra_plugins"):
         raise SystemExit('error: sweeps need their launchers; in a clone, pip install ".[sweep]"')
+    # On a busy machine, OpenMP threads that spin while they wait make a run twice as slow.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     from pacrl_torch.experiments.app import train
 
     train()
