@@ -113,3 +113,16 @@ def test_a_plan_is_what_a_perfect_fit_needs(options):
 def test_a_plan_says_when_no_number_of_trajectories_will_do():
     with pytest.raises(ValueError, match="unseen tails"):
         pacrl.plan(1.0, length=2, **OPTIONS)
+
+
+def test_the_cap_on_visited_steps_is_paid_for_in_delta():
+    # With no loss at all, the bound is B·(exp(ln(1/δ')/(m·b)) - 1), for a stake b just below 1.
+    steps = np.tile(np.arange(4), 2000)
+    data = pacrl.Transitions(
+        observations=steps, next_observations=steps + 1, rewards=0 * steps, terminations=steps == 3
+    )
+    options = {"gamma": 1, "return_range": (0, 1), "claims": ["visited_error"]}
+    certificate = pacrl.certify(lambda states: 0 * states, data, **options).certificate
+    paid = np.log(3 * 4 / 0.05) / certificate.units  # H = 2², so δ' = δ/(3·4)
+    assert certificate.visited_steps == 4
+    assert paid < certificate.visited_error < 1.1 * paid
