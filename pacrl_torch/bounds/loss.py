@@ -80,11 +80,7 @@ class BoundLoss(nn.Module, Generic[Summary]):
             check_returns(self.episodes, self.limits, self.gamma)
         self.features = as_features(features, data.observations)
         self.prior = copy_prior(prior).to(data.rewards.device)
-        if self.prior.size != self.features.size:
-            raise ValueError(
-                f"The prior has {self.prior.size} weights but there are {self.features.size} "
-                "features. Pass the features that the prior was built for."
-            )
+        self.prior.require_size(self.features.size)
         self._unit_starts = self.episodes.leads.nonzero().squeeze(1)
         self._unit_sizes = self._unit_starts.diff(
             append=self._unit_starts.new_tensor([len(self.episodes)])

@@ -86,6 +86,7 @@ def evaluate(
     folds = split(data, asked, seed=seed, device=device, pilot=False)
     learner = Learner(folds, features, prior, policy, structure)
     certificate = refusal(folds)
+    # Counting comes first, since it also checks the data against the declared range.
     crossed = not too_few_units(folds) and certificate is None
 
     def report(scalars: dict[str, float], lam: float) -> None:

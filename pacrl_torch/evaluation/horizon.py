@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..bellman.windows import powers
 from ..data.episodes import Episodes
 
 _NOISE = 0.005  # the loss, as a share of B, that a typical unit is presumed to have
@@ -15,7 +16,7 @@ HORIZONS = sorted({*range(1, 65), *(round(64 * 2 ** (step / 8)) for step in rang
 def tail_costs(episodes: Episodes, gamma: float) -> Tensor:
     """(horizons + 1,) the loss that unseen tails add, by the first horizon that they miss."""
     lengths = episodes.lengths
-    reach = gamma ** lengths.double() / 2
+    reach = powers(gamma, lengths) / 2
     costs = torch.where(episodes.terminated, 0, reach * (reach + 2 * math.sqrt(_NOISE)))
     first = torch.bucketize(lengths, lengths.new_tensor(HORIZONS), right=True)
     return costs.new_zeros(len(HORIZONS) + 1).index_add_(0, first, costs)

@@ -63,11 +63,7 @@ class Learner:
         if self.features is not None:
             self.features = self._with_actions(self.features)
             for each in self.priors:
-                if each.size != self.features.size:
-                    raise ValueError(
-                        f"The prior has {each.size} weights but there are {self.features.size} "
-                        "features. Pass the features that the prior was built for."
-                    )
+                each.require_size(self.features.size)
 
     def train(self, fold: int | None, *, record: bool = False) -> Trained:
         """Descend the plug-in loss on one fold, or on both."""

@@ -56,12 +56,9 @@ class Wager:
     @property
     def residual_range(self) -> float:
         """The largest squared temporal difference, as a multiple of B."""
-        derived = ReturnRange.declare(self.claims.gamma, self._rewards, None)
-        return 1.0 if derived == self.limits else (1 + self.claims.gamma) ** 2
-
-    @property
-    def _rewards(self) -> tuple[float, float] | None:
-        return None if self.claims.gamma == 1 else self.limits.rewards
+        gamma = self.claims.gamma
+        derived = gamma < 1 and ReturnRange.declare(gamma, self.limits.rewards, None) == self.limits
+        return 1.0 if derived else (1 + gamma) ** 2
 
     def sums(self, episodes: Episodes, blocks: Tensor) -> Sums:
         """The sums of some units, with losses as shares of B and values as shares of the range."""

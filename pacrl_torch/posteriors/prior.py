@@ -70,6 +70,14 @@ class GaussianPrior(Gaussian):
     def scale(self) -> Tensor:
         return self.root
 
+    def require_size(self, features: int) -> None:
+        """Refuse a number of features that is not this prior's."""
+        if self.size != features:
+            raise ValueError(
+                f"The prior has {self.size} weights but there are {features} features. Pass the "
+                "features that the prior was built for."
+            )
+
     def log_volume(self) -> Tensor:
         return (self.root if self.is_diagonal else self.root.diagonal()).log().sum()
 

@@ -7,19 +7,11 @@ import gymnasium
 import numpy as np
 
 from pacrl_torch.data.collection import collect
-from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.data.transitions import FIELDS, Transitions
 from pacrl_torch.domains.mountain_car import MountainCar
 from pacrl_torch.experiments.benchmark.peers import Timed, push_toward_the_lean
 
-COLUMNS = (
-    "observations",
-    "actions",
-    "rewards",
-    "next_observations",
-    "terminations",
-    "truncations",
-    "episode_ids",
-)
+COLUMNS = tuple(name for name in FIELDS if name != "group_ids")
 CAR_STEPS = 10
 CARTPOLE_GAMMA = 0.99
 
