@@ -1,4 +1,4 @@
-_target_: pacrl_torch.regression.mlp.MLP
+_target_: pacrl_torch.selection.regression.mlp.MLP
 width: 64
 steps: 600
 batch_size: 256

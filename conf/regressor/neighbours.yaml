@@ -1,2 +1,2 @@
-_target_: pacrl_torch.regression.neighbours.NearestNeighbours
+_target_: pacrl_torch.selection.regression.neighbours.NearestNeighbours
 most: 32

@@ -1,2 +1,2 @@
-_target_: pacrl_torch.regression.ridge.Ridge
+_target_: pacrl_torch.selection.regression.ridge.Ridge
 penalty: null # null chooses it by generalised cross-validation

@@ -1,4 +1,4 @@
-_target_: pacrl_torch.regression.trees.Trees
+_target_: pacrl_torch.selection.regression.trees.Trees
 trees: 16
 depth: 14
 leaf_size: 10

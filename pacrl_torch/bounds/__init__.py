@@ -1,1 +1,1 @@
-"""The three losses, concentration inequalities and certificates."""
+"""Pure inequalities: betting, kl, concentration and mixing."""

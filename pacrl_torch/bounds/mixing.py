@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..data.checks import check_count
-from ..posteriors.base import finite_copy
+from ..models.base import finite_copy
 
 Simulator = Callable[[Tensor, torch.Generator], Tensor]
 

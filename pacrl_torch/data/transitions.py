@@ -43,7 +43,7 @@ class Transitions:
         lost_episodes: episodes that a file began but that hold no whole transition. A certificate
             counts them at their worst, since leaving them out would bias the first states.
         last_steps_dropped: whether truncated episodes lost their last step, for want of a final
-            observation. Claims about visited states count that step at its worst.
+            observation. Declarations about visited states count that step at its worst.
     """
 
     observations: Tensor

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from ..data.collection import Policy, collect, make_environment
 from ..data.transitions import Transitions
+from ..io.collection import Policy, collect, make_environment
 from .logs import Declared
 
 

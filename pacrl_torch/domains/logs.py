@@ -7,12 +7,12 @@ from typing import Any
 from torch import distributed
 
 from ..data.checks import check_gamma
-from ..data.loading import load
-from ..data.options import Ends
 from ..data.ranges import ReturnRange
 from ..data.source import TransitionStream
-from ..data.streaming import stream
 from ..data.transitions import Transitions
+from ..io.loading import load
+from ..io.options import Ends
+from ..io.streaming import stream
 
 
 @dataclass(kw_only=True)

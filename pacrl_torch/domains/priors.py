@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..bellman.lstd import lstd
+from ..bellman.solver import lstd
 from ..features.base import FeatureMap
-from ..posteriors.prior import GaussianPrior
+from ..models.prior import GaussianPrior
 from .base import Domain
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bounds.result import Result
-from ..bounds.value import GivenValue, TargetPolicy, state_values
+from ..certificates.declarations import Declarations
+from ..certificates.result import Result
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import call_on, frozen
-from .claims import Claims
+from ..models.value import GivenValue, TargetPolicy, state_values
 from .folds import split
 from .held_out import HeldOut, refusal
 
@@ -42,7 +42,7 @@ def certify(
     ``value_function`` maps (n, ...) observations to (n,) values or, with ``policy``, to
     (n, actions) action values. A module is copied, and run in evaluation mode.
     """
-    asked = Claims.check(
+    asked = Declarations.check(
         gamma=gamma,
         reward_range=reward_range,
         return_range=return_range,

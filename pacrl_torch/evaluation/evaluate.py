@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..bounds.result import Result
-from ..bounds.value import AverageValue, ValueFunction, state_values
+from ..certificates.declarations import Declarations
+from ..certificates.result import Result
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
-from ..posteriors.prior import GaussianPrior
-from .claims import Claims
+from ..models.prior import GaussianPrior
+from ..models.value import AverageValue, ValueFunction, state_values
 from .folds import split
 from .held_out import HeldOut, refusal, too_few_units
 from .learner import Function, Learner, mean_weights, pooled_posterior
@@ -70,7 +70,7 @@ def evaluate(
         device: where to compute; by default where the data is.
         on_step: called with the scalars of each step of the two descents.
     """
-    asked = Claims.check(
+    asked = Declarations.check(
         gamma=gamma,
         reward_range=reward_range,
         return_range=return_range,

@@ -10,13 +10,19 @@ import torch
 from torch import Tensor
 
 from ..bellman.windows import check_returns
+from ..certificates.declarations import Declarations
+from ..certificates.horizon import (
+    HORIZONS,
+    choose_horizon,
+    choose_spacing,
+    forgetting_gap,
+    tail_costs,
+)
 from ..data.checks import check_seed
 from ..data.episodes import Episodes, find_episodes
 from ..data.hashing import hash_ids
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
-from .claims import Claims
-from .horizon import HORIZONS, choose_horizon, choose_spacing, forgetting_gap, tail_costs
 
 BLOCKS = 64  # units fall into blocks, and blocks into folds
 PILOT_BLOCKS = 4  # a given function needs no training: a small fold 0 only tunes the bet
@@ -58,7 +64,7 @@ class Folds:
     def __init__(
         self,
         data: Transitions | TransitionStream,
-        claims: Claims,
+        claims: Declarations,
         *,
         seed: int,
         device: torch.device | str | None,
@@ -255,6 +261,6 @@ class LongFolds(Folds):
             yield episodes.cut(starts, lengths, episodes.units[chosen])
 
 
-def split(data: Transitions | TransitionStream, claims: Claims, **options: Any) -> Folds:
+def split(data: Transitions | TransitionStream, claims: Declarations, **options: Any) -> Folds:
     """The folds that suit the claims; ``options`` are those of `Folds`."""
     return (Folds if claims.forgetting_time is None else LongFolds)(data, claims, **options)

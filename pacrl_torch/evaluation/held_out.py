@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..bounds.betting import Bet, mean_interval, stake_prior
-from ..bounds.certificate import Certificate
-from ..bounds.value import TargetPolicy, ValueFunction
+from ..certificates.certificate import Certificate
+from ..models.value import TargetPolicy, ValueFunction
 from .folds import Folds
 from .tally import Wager, tally
 

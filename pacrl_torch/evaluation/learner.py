@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..bellman.design import Design
-from ..bounds.fit import Fit, fit
-from ..bounds.kernels import STRUCTURES
-from ..bounds.sparse_fit import sparse_fit
-from ..bounds.value import LinearValue, TargetPolicy
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import StateAction
-from ..posteriors.prior import GaussianPrior, copy_prior
+from ..losses.fit import Fit, fit
+from ..losses.kernels import STRUCTURES
+from ..losses.sparse_fit import sparse_fit
+from ..models.prior import GaussianPrior, copy_prior
+from ..models.value import LinearValue, TargetPolicy
 from .folds import Folds
 
 Function = Callable[[Tensor], Any]

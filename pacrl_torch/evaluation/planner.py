@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from ..bounds.betting import best_bound
+from ..certificates.declarations import Declarations
+from ..certificates.horizon import HORIZONS
 from ..data.checks import check_at_least, check_count
-from .claims import Claims
-from .horizon import HORIZONS
 from .tether import tether_slack
 
 MAX_TRAJECTORIES = 10**12
@@ -57,7 +57,7 @@ def plan(
 
     The other arguments are those of `evaluate`.
     """
-    asked = Claims.check(
+    asked = Declarations.check(
         gamma=gamma,
         reward_range=reward_range,
         return_range=return_range,

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..bellman.design import Sums
 from ..bellman.windows import Windows, returns_to_go, windows
-from ..bounds import unit_losses
 from ..bounds.betting import interval_sums, power_sums
-from ..bounds.value import TargetPolicy, ValueFunction, state_values
+from ..certificates import unit_losses
+from ..certificates.declarations import Declarations
 from ..data.episodes import Episodes
 from ..data.ranges import ReturnRange
 from ..features.discrete import as_indices
-from .claims import Claims
+from ..models.value import TargetPolicy, ValueFunction, state_values
 from .folds import BLOCKS, Folds
 
 
@@ -29,7 +29,7 @@ class Wager:
 
     function: ValueFunction
     policy: TargetPolicy | None
-    claims: Claims
+    claims: Declarations
     limits: ReturnRange
     horizon: int | None
     paired: bool

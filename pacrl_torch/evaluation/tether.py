@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from ..bounds.certificate import Certificate
-from ..bounds.value import TetheredValue, ValueFunction
+from ..certificates.certificate import Certificate
+from ..models.value import TetheredValue, ValueFunction
 from .held_out import HeldOut
 
 TETHERED_UNITS = 5000  # from here on, the average of the two folds' fits is as accurate

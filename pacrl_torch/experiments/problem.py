@@ -7,14 +7,14 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from pacrl_torch.bounds.result import load_prior
+from pacrl_torch.certificates.result import load_prior
 from pacrl_torch.data.source import TransitionStream
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.base import Domain
 from pacrl_torch.domains.priors import source_prior
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.features.base import FeatureMap
-from pacrl_torch.posteriors.prior import GaussianPrior
+from pacrl_torch.models.prior import GaussianPrior
 
 
 @dataclass(frozen=True)

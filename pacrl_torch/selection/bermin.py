@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..regression.automatic import Automatic
-from ..regression.base import BoundedRegressor, Regressor, column_means, column_squares
+from ..data.splits import assign_folds
 from .determinism import predictable_rows, reward_noise
 from .partners import find_partners
+from .regression.automatic import Automatic
+from .regression.base import BoundedRegressor, Regressor, column_means, column_squares
 from .sample import BellmanSample
-from .splits import assign_folds
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import Covariates, thinned, totals
-from ..regression.cells import cell_keys
-from ..regression.designs import RandomFourier
+from .regression.base import Covariates, thinned, totals
+from .regression.cells import cell_keys
+from .regression.designs import RandomFourier
 
 # Errors of a learnt model of the dynamics, in standard deviations of the step itself.
 TYPICAL_SURPRISE = 0.05

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bellman.lstd import solve_lstd
+from ..bellman.solver import solve_lstd
 from ..data.checks import as_numbers, check_at_least, check_count, check_gamma
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap, as_features
-from ..regression.base import Covariates, Predictor, Regressor
 from .candidates import Policy, action_probabilities, logged_actions, next_choices
+from .regression.base import Covariates, Predictor, Regressor
 from .sample import state_values
 
 Features = Callable[[Tensor], Any]

@@ -10,9 +10,9 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import Covariates, principal_axes, rows_by_code, totals
-from ..regression.cells import cell_keys
 from .candidates import logged_actions
+from .regression.base import Covariates, principal_axes, rows_by_code, totals
+from .regression.cells import cell_keys
 from .sample import as_vectors
 
 NEIGHBOURS = 5

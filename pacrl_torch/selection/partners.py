@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..regression.base import Covariates, principal_axes
+from .regression.base import Covariates, principal_axes
 
 REACH = 4  # rows considered on each side, in the order of the curve
 AXES = 8

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..bounds.certificate import Certificate
+from ..certificates.certificate import Certificate
 from ..data.checks import as_numbers, check_delta, check_gamma
 from ..data.episodes import find_episodes
+from ..data.splits import FEWEST_BLOCKS, hold_out
 from ..data.transitions import Transitions
 from ..evaluation.certify import certify
 from .bases import feature_ladder
@@ -19,7 +20,6 @@ from .model import LearntModel
 from .pool import Pool
 from .sample import state_values
 from .select import check_data, select
-from .splits import FEWEST_BLOCKS, hold_out
 
 PolicyFunction = Callable[[Tensor], Any]
 

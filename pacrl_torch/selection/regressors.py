@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..data.transitions import Transitions
 from ..evaluation.evaluate import evaluate
-from ..regression.base import BoundedRegressor, Covariates, Predictor, Regressor
-from ..regression.designs import RandomFourier, ValueRidge
 from .candidates import Candidate, call
+from .regression.base import BoundedRegressor, Covariates, Predictor, Regressor
+from .regression.designs import RandomFourier, ValueRidge
 
 
 class LearnerRegressor(Regressor):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..regression.base import Regressor, column_squares
-from ..regression.designs import RandomFourier
-from ..regression.neighbours import NearestNeighbours
-from ..regression.trees import Trees
+from .regression.base import Regressor, column_squares
+from .regression.designs import RandomFourier
+from .regression.neighbours import NearestNeighbours
+from .regression.trees import Trees
 from .sample import BellmanSample
 
 BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)

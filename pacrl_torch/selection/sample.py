@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
-from ..regression.base import CHUNK_ROWS, Covariates
 from .candidates import (
     Candidate,
     Policy,
@@ -20,6 +19,7 @@ from .candidates import (
     logged_actions,
     next_choices,
 )
+from .regression.base import CHUNK_ROWS, Covariates
 
 LARGEST_VALUE = 1e36  # beyond this, a sum of a few values no longer fits in a float32
 WIDEST_STATE = 512

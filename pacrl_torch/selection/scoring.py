@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ..data.checks import check_at_least, check_count, check_delta
 from ..data.ranges import ReturnRange
+from ..data.splits import assign_folds
 from ..data.transitions import Transitions
-from ..regression.automatic import as_regressor
-from ..regression.base import Regressor, totals
 from . import rivals
 from .bermin import Estimate, estimate, estimate_as_printed
 from .complexity import PaperConstants, delta_schedule
+from .regression.automatic import as_regressor
+from .regression.base import Regressor, totals
 from .regressors import EachItsOwn, LearnerRegressor
 from .sample import BellmanSample, Column, distinct
-from .splits import assign_folds
 
 Selector = Literal["bermin", "td_error", "sbv", "bvft", "lstd_tournament"]
 Penalty = Literal["uniform", "ordered", "paper"]

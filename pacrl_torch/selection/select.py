@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..data.checks import check_gamma, check_seed
 from ..data.ranges import ReturnRange
+from ..data.splits import row_blocks
 from ..data.transitions import Transitions
 from .candidates import Candidate, Policy
 from .choice import Choice
 from .pool import Pool, truncated
 from .sample import measure
 from .scoring import Penalty, Scorer, Selector, normal_quantile
-from .splits import row_blocks
 
 FEWEST_ROWS = 10
 

@@ -8,15 +8,16 @@ import torch
 
 import pacrl_torch as pacrl
 from pacrl_torch.bellman.windows import windows
-from pacrl_torch.bounds import expected_losses, unit_losses
 from pacrl_torch.bounds.betting import power_sums
+from pacrl_torch.certificates import unit_losses
+from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.data.episodes import find_episodes
 from pacrl_torch.domains.worlds import ring
 from pacrl_torch.evaluation import folds, held_out, tally
-from pacrl_torch.evaluation.claims import Claims
 from pacrl_torch.experiments.audit import command, worlds
 from pacrl_torch.experiments.audit.cases import all_cases
 from pacrl_torch.experiments.audit.coverage import Coverage, measure_coverage
+from pacrl_torch.losses import expected_losses
 
 CASES = all_cases()
 
@@ -53,8 +54,8 @@ def drop_short_episodes(patch):
 
 
 def assume_stationarity(patch):
-    honest = Claims.check
-    patch.setattr(Claims, "check", lambda **options: honest(**{**options, "stationary": True}))
+    honest = Declarations.check
+    patch.setattr(Declarations, "check", lambda **given: honest(**given | {"stationary": True}))
 
 
 def use_each_episodes_own_horizon(patch):

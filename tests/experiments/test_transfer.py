@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pacrl_torch import LambdaPosterior
-from pacrl_torch.bellman.lstd import lstd
+from pacrl_torch.bellman.solver import lstd
 from pacrl_torch.experiments.transfer import baselines, paper
 from pacrl_torch.experiments.transfer.bench import TaskBench
 from pacrl_torch.experiments.transfer.command import main

@@ -9,18 +9,21 @@ import pytest
 
 import pacrl_torch
 
-LAYERS = {
-    "data": 0,
-    "features": 1,
-    "regression": 2,
-    "bellman": 3,
-    "posteriors": 4,
-    "bounds": 5,
-    "evaluation": 6,
-    "selection": 6,
-    "domains": 7,
-    "experiments": 8,
-}
+ORDER = (
+    "data",
+    "features",
+    "models",
+    "bellman",
+    "bounds",
+    "io",
+    "certificates",
+    "losses",
+    "evaluation",
+    "selection",
+    "domains",
+    "experiments",
+)
+LAYERS = {name: rank for rank, name in enumerate(ORDER)}
 EXPERIMENTS_ONLY = {"hydra", "omegaconf", "tensorboard", "matplotlib", "torch.utils.tensorboard"}
 
 
@@ -48,7 +51,7 @@ def forbidden(source, package):
 @pytest.mark.parametrize(
     "source",
     [
-        "from ..bounds.minimise import minimise",
+        "from ..losses.descent import descend",
         "from .. import bounds",
         "def later():\n    import pacrl_torch.domains.base",
         "from pacrl_torch import evaluate",

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import pacrl_torch as pacrl
-from pacrl_torch.regression.base import BoundedRegressor
 from pacrl_torch.selection.complexity import PaperConstants, PenalisedSelector, delta_schedule
+from pacrl_torch.selection.regression.base import BoundedRegressor
 
 
 class Constant(BoundedRegressor):

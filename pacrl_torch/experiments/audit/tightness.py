@@ -6,10 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...bellman.lstd import lstd
+from ...bellman.solver import lstd
 from ...bellman.windows import windows
-from ...bounds.result import Result
-from ...bounds.theorem3 import Theorem3Loss
+from ...certificates.result import Result
 from ...data.episodes import find_episodes
 from ...data.transitions import Transitions
 from ...domains import worlds
@@ -17,9 +16,10 @@ from ...domains.base import Domain
 from ...domains.epilepsy_recorded import RecordedEpilepsy
 from ...domains.mountain_car import MountainCar
 from ...domains.priors import source_prior
-from ...evaluation.descent import descend
 from ...evaluation.evaluate import evaluate
-from ...posteriors.interpolated import LambdaPosterior
+from ...losses.descent import descend
+from ...losses.theorem3 import Theorem3Loss
+from ...models.interpolated import LambdaPosterior
 from ..tables import markdown_table
 
 DELTA = 0.05

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...bounds.pac_bayes import PACBayesLoss
-from ...bounds.result import Result
+from ...certificates.result import Result
 from ...data.transitions import Transitions
 from ...domains.finite import FiniteMDP
 from ...evaluation.certify import certify
-from ...evaluation.descent import descend
 from ...evaluation.evaluate import evaluate
-from ...posteriors.gaussian import GaussianPosterior
-from ...posteriors.prior import GaussianPrior
+from ...losses.descent import descend
+from ...losses.pac_bayes import PACBayesLoss
+from ...models.gaussian import GaussianPosterior
+from ...models.prior import GaussianPrior
 
 
 @dataclass(frozen=True)

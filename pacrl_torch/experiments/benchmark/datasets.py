@@ -6,10 +6,10 @@ import duckdb
 import gymnasium
 import numpy as np
 
-from pacrl_torch.data.collection import collect
 from pacrl_torch.data.transitions import FIELDS, Transitions
 from pacrl_torch.domains.mountain_car import MountainCar
 from pacrl_torch.experiments.benchmark.peers import Timed, push_toward_the_lean
+from pacrl_torch.io.collection import collect
 
 COLUMNS = tuple(name for name in FIELDS if name != "group_ids")
 CAR_STEPS = 10

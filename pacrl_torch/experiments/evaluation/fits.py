@@ -9,20 +9,20 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pacrl_torch.bellman.lstd import lstd
-from pacrl_torch.bounds.loss import BoundLoss
-from pacrl_torch.bounds.pac_bayes import PACBayesLoss
-from pacrl_torch.bounds.result import Result
+from pacrl_torch.bellman.solver import lstd
+from pacrl_torch.certificates.result import Result
 from pacrl_torch.data.ranges import ReturnRange
 from pacrl_torch.data.transitions import Transitions
-from pacrl_torch.evaluation.descent import descend
 from pacrl_torch.evaluation.evaluate import evaluate
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.experiments.evaluation.progress import Progress
 from pacrl_torch.experiments.problem import Problem
-from pacrl_torch.posteriors.gaussian import GaussianPosterior
-from pacrl_torch.posteriors.interpolated import LambdaPosterior
-from pacrl_torch.posteriors.prior import GaussianPrior, Posterior
+from pacrl_torch.losses.base import BoundLoss
+from pacrl_torch.losses.descent import descend
+from pacrl_torch.losses.pac_bayes import PACBayesLoss
+from pacrl_torch.models.gaussian import GaussianPosterior
+from pacrl_torch.models.interpolated import LambdaPosterior
+from pacrl_torch.models.prior import GaussianPrior, Posterior
 
 CURVE_POINTS = 21  # closer together near λ = 0, where a loss turns fastest
 

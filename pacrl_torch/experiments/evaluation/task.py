@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
-from pacrl_torch.bounds.result import Result
+from pacrl_torch.certificates.result import Result
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.base import Domain
 from pacrl_torch.domains.truth import Truth

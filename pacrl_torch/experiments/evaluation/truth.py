@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pacrl_torch.bellman.lstd import lstd
+from pacrl_torch.bellman.solver import lstd
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.truth import Truth
 from pacrl_torch.experiments.problem import Problem
-from pacrl_torch.posteriors.interpolated import LambdaPosterior
+from pacrl_torch.models.interpolated import LambdaPosterior
 
 
 @torch.no_grad()

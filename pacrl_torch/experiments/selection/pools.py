@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ...data.transitions import Transitions
 from ...features.base import FeatureMap
-from ...regression.base import standardiser
-from ...regression.mlp import Perceptron
 from ...selection.candidates import Policy, logged_actions
 from ...selection.learners import fitted_q_iteration, lspi
+from ...selection.regression.base import standardiser
+from ...selection.regression.mlp import Perceptron
 
 QFunction = Callable[[Tensor], Tensor]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...regression.designs import RandomFourier, ValueRidge
-from ...regression.mlp import MLP
-from ...regression.neighbours import NearestNeighbours
-from ...regression.ridge import Ridge
-from ...regression.trees import Trees
 from ...selection.candidates import action_values
+from ...selection.regression.designs import RandomFourier, ValueRidge
+from ...selection.regression.mlp import MLP
+from ...selection.regression.neighbours import NearestNeighbours
+from ...selection.regression.ridge import Ridge
+from ...selection.regression.trees import Trees
 from ...selection.regressors import PosteriorRegressor
 from ...selection.select import select
 from ..tables import markdown_table

@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 from omegaconf import DictConfig
 from torch import Tensor
 
-from ...bounds.saving import save
+from ...data.splits import hold_out
 from ...data.transitions import Transitions
 from ...domains.base import Domain
+from ...io.saving import save
 from ...selection.bases import feature_ladder
 from ...selection.choice import Choice
 from ...selection.learners import LinearQ
 from ...selection.scoring import Penalty, Selector
 from ...selection.select import check_data, select
-from ...selection.splits import hold_out
 from ..board import Board, new_figure
 from ..config import build
 from ..directory import write_result

@@ -7,8 +7,8 @@ from operator import add
 import torch
 from torch import Tensor
 
-from ...bellman.lstd import solve_lstd
 from ...bellman.moments import Moments, td_moments
+from ...bellman.solver import solve_lstd
 from ...bellman.windows import windows
 from ...data.episodes import find_episodes
 from ...data.ranges import ReturnRange

@@ -16,7 +16,7 @@ from ...data.transitions import FIELDS, Transitions
 from ...domains.truth import Truth
 from ...features.base import FeatureMap
 from ...features.rows import Rows
-from ...posteriors.prior import GaussianPrior
+from ...models.prior import GaussianPrior
 from . import baselines, reference
 from .suite import PAPER_STD, TASKS, Cell
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...bellman.lstd import lstd
-from ...bounds.theorem3 import Theorem3Loss
-from ...evaluation.descent import descend
-from ...posteriors.base import Gaussian
-from ...posteriors.clipped import clipped_normal
-from ...posteriors.interpolated import LambdaPosterior
+from ...bellman.solver import lstd
+from ...losses.descent import descend
+from ...losses.theorem3 import Theorem3Loss
+from ...models.base import Gaussian
+from ...models.clipped import clipped_normal
+from ...models.interpolated import LambdaPosterior
 from ..tables import markdown_table
 from .bench import Problem, TaskBench
 from .scores import Method, default_method, hindsight

@@ -1,0 +1,134 @@
+"""What a certificate is asked to state, what it may assume, and how it shares δ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..data.checks import check_at_least, check_count, check_delta, check_gamma
+from ..data.ranges import ReturnRange
+
+SHARES = {"value_error": 0.6, "policy_value": 0.4, "visited_error": 0.3, "bellman_residual": 0.3}
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """Checked options. ``deltas`` gives each claim that is bet on its part of ``delta``."""
+
+    gamma: float
+    limits: ReturnRange | None
+    delta: float
+    deltas: dict[str, float]
+    stationary: bool
+    horizon: int | None
+    forgetting_time: float | None
+    off_policy: bool
+    concentrability: float | None
+    declared: tuple[str, ...]
+
+    @staticmethod
+    def check(
+        *,
+        gamma: float,
+        reward_range: Sequence[float] | None,
+        return_range: Sequence[float] | None,
+        delta: float,
+        stationary: bool,
+        claims: Sequence[str] | None,
+        horizon: int | None = None,
+        forgetting_time: float | None = None,
+        off_policy: bool = False,
+        concentrability: float | None = None,
+        assumptions: Sequence[str] = (),
+    ) -> "Declarations":
+        """Build from the options of `evaluate`, refusing those that cannot go together."""
+        gamma, delta = check_gamma(gamma), check_delta(delta)
+        if stationary not in (True, False):
+            raise ValueError(f"stationary is {stationary!r}. Pass True or False.")
+        if forgetting_time is not None:
+            forgetting_time = check_at_least(forgetting_time, 1, "forgetting_time")
+            stationary = True
+        if concentrability is not None:
+            concentrability = check_at_least(concentrability, 1, "concentrability")
+            if not off_policy:
+                raise ValueError("concentrability is about a target policy. Pass policy= too.")
+        if gamma == 1 and (stationary or concentrability):
+            raise ValueError(
+                "stationary, forgetting_time and concentrability need gamma < 1. With gamma = 1, "
+                "leave them out and log complete episodes."
+            )
+        names = _names(claims, off_policy, concentrability is not None)
+        return Declarations(
+            gamma=gamma,
+            limits=ReturnRange.declare(gamma, reward_range, return_range),
+            delta=delta,
+            deltas={name: delta * SHARES[name] / sum(map(SHARES.get, names)) for name in names},  # type: ignore[arg-type]
+            stationary=bool(stationary),
+            horizon=None if horizon is None else check_count(horizon, "horizon"),
+            forgetting_time=forgetting_time,
+            off_policy=off_policy,
+            concentrability=concentrability,
+            declared=(assumptions,) if isinstance(assumptions, str) else tuple(assumptions),
+        )
+
+    def assumptions(
+        self, *, paired: bool, joined: int, fixed: str, steps: int | None
+    ) -> tuple[str, ...]:
+        """All that the certificate takes on trust.
+
+        ``fixed`` names what must not know the data, and ``steps`` caps the visited states.
+        """
+        assert self.limits is not None
+        whose, policy = "the return from every reachable state", ""
+        if self.off_policy:
+            whose, policy = "the target policy's return after any action", ", the target policy"
+        lines = [
+            "the observations are Markov states",
+            f"{whose} is in [{self.limits.low:g}, {self.limits.high:g}]",
+            f"{fixed}{policy}, the options and the amount of data were fixed without these data",
+        ]
+        if not self.off_policy or self.forgetting_time is not None:
+            lines[0] += ", and one Markov policy logged all the data"
+        if self.forgetting_time is not None:
+            lines.append(
+                f"the trajectories are independent runs of a chain with forgetting time at most "
+                f"{self.forgetting_time:g}; first states mean its stationary distribution"
+            )
+        else:
+            units = "groups" if paired else "trajectories"
+            lines.append(f"the {units} are independent and identically distributed")
+            if self.stationary and not self.off_policy:
+                lines.append("first states are stationary, or the visitation of complete episodes")
+        if paired:
+            lines.append(
+                "a group's rollouts are independent given their first state, and their number "
+                "did not depend on their outcomes"
+            )
+        if joined:
+            lines.append("an episode that starts where a truncated one stopped continues it")
+        if steps is not None:
+            lines.append(
+                f"visited states mean each episode's first {steps} steps, and whether a step was "
+                "logged did not depend on its outcome or on anything later"
+            )
+        if self.concentrability is not None:
+            lines.append(
+                f"the target policy's discounted occupancy is at most {self.concentrability:g} "
+                "times the distribution of visited states and actions"
+            )
+        return (*lines, *self.declared)
+
+
+def _names(claims: Sequence[str] | None, off_policy: bool, covered: bool) -> list[str]:
+    given = [claims] if isinstance(claims, str) else claims
+    names = ["value_error", "policy_value"] if given is None else list(dict.fromkeys(given))
+    if not names or not set(names) <= SHARES.keys():
+        raise ValueError(f"claims is {claims!r}. Name one or more of {', '.join(SHARES)}.")
+    if not off_policy:
+        return names
+    provable = {"bellman_residual", *(("value_error", "policy_value") if covered else ())}
+    if given is not None and not set(names) <= provable:
+        raise ValueError(
+            "Under a target policy the logs certify only bellman_residual; value_error and "
+            "policy_value follow from it if you declare concentrability=."
+        )
+    # The value error follows from the residual, at no further cost in δ.
+    return ["bellman_residual", *(["policy_value"] if covered and "policy_value" in names else [])]

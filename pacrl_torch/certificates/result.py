@@ -1,0 +1,134 @@
+"""A value function with its certificate, and the functions that read saved ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.checks import as_numbers
+from ..data.vocabulary import Vocabulary
+from ..features.base import FeatureMap
+from ..features.saveable import Saveable
+from ..io.saving import FilePath, load, save
+from ..models.prior import GaussianPrior
+from ..models.value import TargetPolicy, ValueFunction, state_values
+from .certificate import Certificate
+
+Function = Callable[[Tensor], Any]
+
+
+@dataclass(repr=False, eq=False)
+class Result(Saveable, name="result"):
+    """What `evaluate`, `certify` and ``PACBayesLoss.certify`` return. Print it for a summary.
+
+    Attributes:
+        function: the certified function; call it through `value`.
+        certificate: the proved bounds. Every other number here is an estimate.
+        estimate: the mean of `value` over the logged first states.
+        lam: λ in [0, 1], how much of the priors' means the fit kept; None without a prior.
+        prior_weights: each prior's part of λ.
+        posterior: the Gaussian over the weights, with their features; see `as_prior`.
+        lambda_curve: (2, points) λ and the first fold's plug-in loss, if steps were reported.
+    """
+
+    function: ValueFunction
+    certificate: Certificate
+    estimate: float
+    lam: float | None = None
+    prior_weights: tuple[float, ...] = ()
+    posterior: GaussianPrior | None = None
+    policy: TargetPolicy | None = None
+    vocabulary: Vocabulary | None = None
+    lambda_curve: Tensor | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @torch.no_grad()
+    def value(self, observations: Any) -> Tensor:
+        """(n,) the value of each observation, or of each named state of a loaded file."""
+        return state_values(self.function, self.policy, self._states(observations))
+
+    @torch.no_grad()
+    def action_value(self, observations: Any) -> Tensor:
+        """(n, actions) Q^π of the target policy."""
+        if self.policy is None:
+            raise ValueError("This result holds state values. Pass policy= to get action values.")
+        return self.function(self._states(observations))
+
+    def as_prior(self, *, std: Any = None) -> GaussianPrior:
+        """The fitted weights as the prior of another task, with ``std`` if it is given."""
+        if self.posterior is None:
+            raise ValueError("A given function has no weights to carry over. Use evaluate.")
+        if std is None:
+            return self.posterior
+        return GaussianPrior(self.posterior.mean, std=std, features=self.posterior.features)
+
+    def save(self, path: FilePath) -> None:
+        """Write one file atomically; `load_result` reads it."""
+        save(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, as values that JSON can hold."""
+        return {
+            "estimate": self.estimate,
+            "lam": self.lam,
+            "prior_weights": list(self.prior_weights),
+            "certificate": self.certificate.to_dict(),
+        }
+
+    def __repr__(self) -> str:
+        whose = "the policy that logged the data" if self.policy is None else "the target policy"
+        lines = [f"Value of {whose}: {self.estimate:.4g} (estimate)"]
+        if self.lam is not None:
+            shares = ", ".join(f"{weight:.2f}" for weight in self.prior_weights)
+            several = f" (by prior: {shares})" if len(self.prior_weights) > 1 else ""
+            lines.append(f"Weight on the prior: lambda = {self.lam:.2f}{several}")
+        return "\n".join([*lines, str(self.certificate)])
+
+    def _states(self, observations: Any) -> Tensor:
+        coded = isinstance(observations, Tensor) or (
+            isinstance(observations, np.ndarray) and observations.dtype.kind in "iuf"
+        )
+        if self.vocabulary is not None and not coded:
+            return self.vocabulary.encode(observations)
+        return torch.atleast_1d(as_numbers(observations, "observations"))
+
+
+def load_result(
+    path: FilePath,
+    features: Function | None = None,
+    *,
+    policy: Function | None = None,
+    value_function: Function | None = None,
+) -> Result:
+    """Read a saved result. Pass again whichever callables of your own it was made with."""
+    found = load(path, {"features": features, "policy": policy, "value_function": value_function})
+    return _expect(found, Result, path)
+
+
+def load_prior(path: FilePath, features: Function | None = None) -> GaussianPrior:
+    """Read a saved prior, or the prior that a saved result gives."""
+    found = load(path, {"features": features, "policy": _unused, "value_function": _unused})
+    return _expect(found.as_prior() if isinstance(found, Result) else found, GaussianPrior, path)
+
+
+def load_features(path: FilePath) -> FeatureMap:
+    """Read saved features."""
+    return _expect(load(path, {}), FeatureMap, path)
+
+
+def _unused(observations: Tensor) -> Tensor:
+    raise AssertionError("A prior never calls a result's policy or value function.")
+
+
+def _expect(found: Any, kind: type, path: FilePath) -> Any:
+    if not isinstance(found, kind):
+        raise ValueError(
+            f"{path} holds a {type(found).__name__}, not a {kind.__name__}. Use load_result, "
+            "load_prior or load_features to match."
+        )
+    return found

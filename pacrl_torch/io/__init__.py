@@ -1,0 +1,1 @@
+"""Reading logs, gathering them from environments, and saving results."""

@@ -1,0 +1,46 @@
+"""What a user can say about a log that its file does not."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..data.checks import check_count
+from .columns import ColumnMap, find
+
+Ends = Literal["terminated", "truncated"]
+Text = Mapping[str, Sequence[str] | None] | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options that `load` and `stream` share; `load` describes them."""
+
+    columns: ColumnMap = field(default_factory=dict)
+    ends: Ends | None = None
+    time_limit: int | None = None
+    text: Text = ()
+    decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.columns, Mapping):
+            raise ValueError("columns must map fields to columns, as in {'rewards': 'profit'}.")
+        if self.ends not in (None, "terminated", "truncated"):
+            raise ValueError(f"ends must be 'terminated' or 'truncated', not {self.ends!r}.")
+        if self.time_limit is not None:
+            check_count(self.time_limit, "time_limit")
+        if self.ends and self.time_limit:
+            raise ValueError("time_limit already says how episodes ended: leave out `ends`.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+
+    def text_columns(self, names: Sequence[str]) -> dict[str, tuple[str, ...] | None]:
+        """The columns declared to hold names, each with its names if they were listed."""
+        text = [self.text] if isinstance(self.text, str) else self.text
+        declared = text if isinstance(text, Mapping) else dict.fromkeys(text)
+        found: dict[str, tuple[str, ...] | None] = {}
+        for wanted, listed in declared.items():
+            known = None if listed is None else tuple(map(str, listed))
+            if known and len(set(known)) < len(known):
+                raise ValueError(f"text lists a name twice for {wanted!r}: list each once.")
+            found |= dict.fromkeys(find(wanted, names), known)
+        return found

@@ -1,0 +1,127 @@
+"""Regroup the rows of Parquet shards, on disk, into batches of whole units.
+
+A unit's rows may lie anywhere in any shard. One pass sends each row to the bucket that a hash of
+its unit picks, which takes linear time and bounded memory whatever their order.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+from .assembly import assemble
+from .cells import MISSING, are_names
+from .columns import match_columns, natural
+from .layout_checks import witnesses
+from .logs import Logs
+from .options import Options
+from .readers.tables import clean_text, leaves, parquet_relation, typed_sheet
+
+MAX_BATCH_ROWS = 250_000
+MAX_BATCH_NUMBERS = 2**22
+MAX_NAMES = 2**20
+
+
+class Shards:
+    """Parquet files as one table whose units can be dealt out."""
+
+    def __init__(
+        self, database: DuckDBPyConnection, paths: Sequence[Path], options: Options, source: str
+    ) -> None:
+        self.database, self.source = database, source
+        self.table = parquet_relation(database, paths)
+        self.expressions = leaves(self.table)
+        self.fields = match_columns(list(self.expressions), options.columns)
+        if "episode_ids" not in self.fields:
+            raise ValueError(
+                "A stream needs a column of episode ids, to keep each episode in one piece. Add "
+                "one, map it with columns={'episode_ids': 'its name'}, or use `load`."
+            )
+        self.rows = int(self.table.aggregate("count(*)").fetchall()[0][0])
+        if self.rows == 0:
+            raise ValueError("The files are empty: they need at least one row.")
+        self.options = replace(options, text=self._names(options))
+        if "group_ids" in self.fields:
+            self._check_groups()
+
+    def batches(
+        self, folder: Path, batch_rows: int | None, rank: int, processes: int
+    ) -> Iterator[Logs]:
+        """The batches of one process. `folder` holds the buckets meanwhile."""
+        rounds = math.ceil(self.rows / (batch_rows or self._batch_rows()) / processes)
+        unit = self._hash("group_ids" if "group_ids" in self.fields else "episode_ids")
+        used = dict.fromkeys(name for names in self.fields.values() for name in names)
+        used |= dict.fromkeys(witnesses(list(self.expressions)))
+        aliases = {name: f"cell{index}" for index, name in enumerate(self.expressions)}
+        columns = ", ".join(f"{self.expressions[name]} AS {aliases[name]}" for name in used)
+        self.table.project(
+            f"{columns}, row_number() OVER () AS position, {unit} % {rounds * processes} AS bucket"
+        ).filter(f"bucket % {processes} = {rank}").create_view("share")
+        self.database.execute("SET partitioned_write_flush_threshold = 131072")
+        target = str(folder).replace("'", "''")  # COPY takes no parameters in DuckDB 1.2
+        self.database.execute(
+            f"COPY share TO '{target}' (FORMAT parquet, PARTITION_BY bucket,"
+            " COMPRESSION uncompressed, ROW_GROUP_SIZE 16384, DICTIONARY_SIZE_LIMIT 0)"
+        )
+        for bucket in sorted(folder.iterdir(), key=lambda path: natural(path.name)):
+            self.database.execute("DROP TABLE IF EXISTS batch")
+            rows = parquet_relation(self.database, sorted(bucket.iterdir()))
+            rows.order("position").to_table("batch")
+            shutil.rmtree(bucket)
+            batch = self.database.table("batch")
+            positions = batch.project("position").fetchnumpy()["position"]
+            sheet = typed_sheet("Parquet", batch, aliases)
+            yield assemble(replace(sheet, rows=positions), self.options, self.source)
+
+    def _column(self, name: str) -> DuckDBPyRelation:
+        return self.table.project(f"{self.expressions[name]} AS cell")
+
+    def _is_text(self, name: str) -> bool:
+        return self._column(name).types[0].id in ("varchar", "enum")
+
+    def _hash(self, field: str) -> str:
+        parts = (
+            clean_text(self.expressions[name]) if self._is_text(name) else self.expressions[name]
+            for name in self.fields[field]
+        )
+        return f"hash({', '.join(parts)})"
+
+    def _batch_rows(self) -> int:
+        first = typed_sheet("Parquet", self.table.limit(1), self.expressions)
+        width = sum(first.read(name, False).values.size for name in self.fields["observations"])
+        return max(min(MAX_BATCH_ROWS, MAX_BATCH_NUMBERS // max(width, 1)), 1)
+
+    def _names(self, options: Options) -> dict[str, tuple[str, ...] | None]:
+        """The names of text-valued states and actions, so that all batches code them alike."""
+        text = options.text_columns(list(self.expressions))
+        states, successors = self.fields["observations"], self.fields.get("next_observations", [])
+        pairs = [[name, *successors[index : index + 1]] for index, name in enumerate(states)]
+        for names in pairs + [[name] for name in self.fields.get("actions", ())]:
+            if text.get(names[0]) or not (names[0] in text or self._is_text(names[0])):
+                continue
+            cells = {
+                cell
+                for name in names
+                for (cell,) in (
+                    self._column(name).project(clean_text("cell")).distinct().limit(MAX_NAMES + 1)
+                ).fetchall()
+            } - {""}
+            if names[0] in text or are_names(cells):
+                if len(cells) > MAX_NAMES:
+                    raise ValueError(f"{names[0]!r} has over {MAX_NAMES:,} names: store numbers.")
+                known = (cell for cell in cells if cell.lower() not in MISSING)
+                text[names[0]] = tuple(sorted(known, key=natural))
+        return text
+
+    def _check_groups(self) -> None:
+        """An episode in two groups would land in two batches, where neither could notice."""
+        episode, group = self._hash("episode_ids"), self._hash("group_ids")
+        mixed = self.table.aggregate(f"min({group}) <> max({group}) AS mixed", episode)
+        if mixed.filter("mixed").limit(1).fetchall():
+            raise ValueError(
+                "One episode id occurs in two groups. If episodes are numbered within groups, "
+                "list both columns, as in columns={'episode_ids': ['group', 'episode']}."
+            )

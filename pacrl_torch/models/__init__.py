@@ -1,0 +1,1 @@
+"""Priors, posteriors, value functions and policies."""

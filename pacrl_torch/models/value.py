@@ -1,0 +1,141 @@
+"""The value functions that results return. Each is exactly the function that is certified."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.checks import as_numbers
+from ..data.ranges import ReturnRange
+from ..features.base import FeatureMap, call_on
+from ..features.discrete import as_indices
+from ..features.rows import Rows
+from ..features.saveable import Saveable
+from .clipped import clipped_normal
+
+
+class ValueFunction(Saveable):
+    """Observations (n, ...) to values (n,), or to action values (n, actions)."""
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass
+class LinearValue(ValueFunction, name="linear"):
+    """clip(φ(x)ᵀw). ``weights`` is (d,), or (d, actions); ``limits`` is None without a range."""
+
+    features: FeatureMap
+    weights: Tensor
+    limits: ReturnRange | None
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        values = self.features.values(observations, self.weights.to(observations.device))
+        return values if self.limits is None else self.limits.clip(values)
+
+
+@dataclass
+class PosteriorValue(ValueFunction, name="posterior"):
+    """E clip(φ(x)ᵀθ) for a Gaussian θ. ``scale`` is (d,) deviations, or a root L with Σ = LLᵀ."""
+
+    features: FeatureMap
+    mean: Tensor
+    scale: Tensor
+    limits: ReturnRange
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        parts = observations.split(self.features.block)
+        return torch.cat([self._of(self.features.encode(part), part.device) for part in parts])
+
+    def _of(self, rows: Rows, device: torch.device) -> Tensor:
+        centre, scale = rows @ self.mean.to(device), self.scale.to(device)
+        variance = rows.squared() @ scale**2 if scale.ndim == 1 else rows.quadratic(scale @ scale.T)
+        limits = self.limits
+        return limits.clip(clipped_normal(centre, variance, limits.low, limits.high).mean)
+
+
+@dataclass
+class GivenValue(ValueFunction, name="given"):
+    """A user's function or module, clipped. It gives ``actions`` columns, or one value if None."""
+
+    value_function: Callable[[Tensor], Any]
+    limits: ReturnRange | None
+    actions: int | None = None
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        parts = observations.split(2**16)
+        values = torch.cat([call_on(self.value_function, part) for part in parts])
+        shape = (len(observations),) if self.actions is None else (len(observations), self.actions)
+        if values.shape not in (shape, (*shape, 1)):
+            raise ValueError(
+                f"value_function gave shape {tuple(values.shape)} where {shape} is needed. Return "
+                "one value for each observation, or one for each action together with policy=."
+            )
+        values = as_numbers(values, "The output of value_function").reshape(shape)
+        return values if self.limits is None else self.limits.clip(values)
+
+
+@dataclass
+class AverageValue(ValueFunction, name="average"):
+    """A convex combination, whose squared errors are at most its members' combined."""
+
+    members: Sequence[ValueFunction]
+    shares: Sequence[float]
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        values = torch.stack([member(observations) for member in self.members], -1)
+        return (values @ values.new_tensor(self.shares)).clamp(values.amin(-1), values.amax(-1))
+
+
+@dataclass
+class TetheredValue(ValueFunction, name="tethered"):
+    """``free`` wherever it is within ``radius`` of ``anchor``, whose certificate it so inherits."""
+
+    free: ValueFunction
+    anchor: ValueFunction
+    radius: float
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        anchor = self.anchor(observations)
+        return self.free(observations).clamp(anchor - self.radius, anchor + self.radius)
+
+
+@dataclass
+class TargetPolicy(Saveable, name="policy"):
+    """A user's policy, which gives (n, actions) probabilities or (n,) actions."""
+
+    policy: Callable[[Tensor], Any]
+    actions: int
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        """(n, actions) probabilities."""
+        with torch.no_grad():
+            chosen = as_numbers(call_on(self.policy, observations), "The output of policy")
+        if chosen.shape in ((len(observations),), (len(observations), 1)) and self.actions > 1:
+            indices = as_indices(chosen, self.actions, "action")
+            return torch.nn.functional.one_hot(indices, self.actions).double()
+        if (
+            chosen.shape != (len(observations), self.actions)
+            or (chosen < 0).any()
+            or ((chosen.sum(1) - 1).abs() > 1e-4).any()
+        ):
+            raise ValueError(
+                f"policy must give one action, or {self.actions} probabilities that add up to 1, "
+                f"for each observation. It gave shape {tuple(chosen.shape)}; apply a softmax to "
+                "logits, and an argmax to action values."
+            )
+        return chosen / chosen.sum(1, keepdim=True)
+
+
+def state_values(function: ValueFunction, policy: TargetPolicy | None, states: Tensor) -> Tensor:
+    """(n,) V(x), which under a target policy is Σ_a π(a|x) Q(x, a)."""
+    values = function(states)
+    return values if policy is None else (values * policy(states)).sum(1)

@@ -1,1 +1,0 @@
-"""Gaussian priors and posteriors over linear value weights."""
