@@ -18,7 +18,7 @@ from pacrl_torch.models.prior import GaussianPrior
 
 
 @dataclass(frozen=True)
-class Problem:
+class RunInputs:
     """One run's inputs.
 
     Attributes:
@@ -39,7 +39,7 @@ class Problem:
         return {name: getattr(self.domain, name) for name in names}
 
 
-def load_problem(config: DictConfig) -> Problem:
+def load_problem(config: DictConfig) -> RunInputs:
     """Build the domain, features and priors, and only then draw or read the data."""
     domain = build_domain(config)
     features = build(config, "features", domain, omit=("defer_to_prior",))
@@ -50,7 +50,7 @@ def load_problem(config: DictConfig) -> Problem:
     priors += build(config, "prior", domain, features, omit=("path", "structure"), seed=config.seed)
     # A saved prior may come from a run with this very seed, and must not meet its own sample.
     offset = sum(zlib.crc32(path.read_bytes()) for path in paths)
-    return Problem(domain, load_data(config, domain, seed=config.seed + offset), features, priors)
+    return RunInputs(domain, load_data(config, domain, seed=config.seed + offset), features, priors)
 
 
 def build_domain(config: DictConfig) -> Any:

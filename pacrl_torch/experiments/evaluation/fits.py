@@ -16,7 +16,7 @@ from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.evaluation.evaluate import evaluate
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.experiments.evaluation.progress import Progress
-from pacrl_torch.experiments.problem import Problem
+from pacrl_torch.experiments.problem import RunInputs
 from pacrl_torch.losses.base import BoundLoss
 from pacrl_torch.losses.descent import descend
 from pacrl_torch.losses.pac_bayes import PACBayesLoss
@@ -29,7 +29,7 @@ CURVE_POINTS = 21  # closer together near λ = 0, where a loss turns fastest
 
 def two_stage(
     config: DictConfig,
-    problem: Problem,
+    problem: RunInputs,
     progress: Progress,
     *,
     horizon: int | None,
@@ -67,7 +67,7 @@ def two_stage(
 
 def one_loss(
     config: DictConfig,
-    problem: Problem,
+    problem: RunInputs,
     progress: Progress,
     *,
     loss: type[BoundLoss[Any]],
@@ -109,7 +109,7 @@ def one_loss(
 
 
 def lambda_posterior(
-    problem: Problem,
+    problem: RunInputs,
     prior: GaussianPrior,
     *,
     lam: float,
@@ -131,7 +131,7 @@ def lambda_posterior(
 
 
 def gaussian_posterior(
-    problem: Problem, prior: GaussianPrior, *, covariance: Literal["diagonal", "full"]
+    problem: RunInputs, prior: GaussianPrior, *, covariance: Literal["diagonal", "full"]
 ) -> Posterior:
     """A free Gaussian that starts at the prior."""
     return GaussianPosterior(prior, covariance=covariance)
@@ -147,7 +147,7 @@ def _schedule(config: DictConfig) -> dict[str, Any]:
     return schedule | {"optimizer": partial(build, config, "optimizer", omit=tuple(schedule))}
 
 
-def _wide_prior(problem: Problem) -> GaussianPrior:
+def _wide_prior(problem: RunInputs) -> GaussianPrior:
     """Stands in for an absent prior: weights around 0, on the scale of the returns."""
     domain, features = problem.domain, problem.features
     limits = ReturnRange.declare(domain.gamma, domain.reward_range, domain.return_range)

@@ -21,7 +21,7 @@ from pacrl_torch.experiments.evaluation.figures import (
 )
 from pacrl_torch.experiments.evaluation.progress import Progress
 from pacrl_torch.experiments.evaluation.truth import baseline_errors
-from pacrl_torch.experiments.problem import Problem, load_problem
+from pacrl_torch.experiments.problem import RunInputs, load_problem
 
 POSTERIOR = "posterior.safetensors"
 PLOTTED_STATES = 2000
@@ -94,7 +94,7 @@ def _final_scalars(result: Result, record: dict[str, Any]) -> dict[str, float | 
 
 def _draw(
     board: Board,
-    problem: Problem,
+    problem: RunInputs,
     result: Result,
     progress: Progress,
     truth: Truth | None,
@@ -119,6 +119,6 @@ def _draw(
         board.figure("lambda", lambda_figure(result.lambda_curve.tolist(), (lams, losses)))
 
 
-def _logged_states(problem: Problem) -> torch.Tensor:
+def _logged_states(problem: RunInputs) -> torch.Tensor:
     data = problem.data if isinstance(problem.data, Transitions) else next(iter(problem.data))
     return data.observations[:: -(-len(data) // PLOTTED_STATES)].cpu()

@@ -6,12 +6,12 @@ from torch import Tensor
 from pacrl_torch.bellman.solver import lstd
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.truth import Truth
-from pacrl_torch.experiments.problem import Problem
+from pacrl_torch.experiments.problem import RunInputs
 from pacrl_torch.models.interpolated import LambdaPosterior
 
 
 @torch.no_grad()
-def baseline_errors(problem: Problem, truth: Truth) -> dict[str, float | None]:
+def baseline_errors(problem: RunInputs, truth: Truth) -> dict[str, float | None]:
     """The errors of LSTD, of the first prior's mean and of the Bayesian posterior (λ = 1).
 
     Each function is clipped to the range of returns. Without fixed features there is none.
