@@ -32,6 +32,7 @@ class Result(Saveable, name="result"):
         prior_weights: each prior's part of λ.
         posterior: the Gaussian over the weights, with their features; see `as_prior`.
         lambda_curve: (2, points) λ and the first fold's plug-in loss, if steps were reported.
+        probe: a few logged observations, on which a saved file records your callables' outputs.
     """
 
     function: ValueFunction
@@ -43,6 +44,7 @@ class Result(Saveable, name="result"):
     policy: TargetPolicy | None = None
     vocabulary: Vocabulary | None = None
     lambda_curve: Tensor | None = None
+    probe: Tensor | None = None
 
     def arguments(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -76,5 +76,10 @@ def certify(
         certificate = held_out.certificate(fixed="the function")
     estimate = folds.mean_at_first_states(partial(state_values, function, target))
     return Result(
-        function, certificate, estimate, policy=target, vocabulary=folds.source.vocabulary
+        function,
+        certificate,
+        estimate,
+        policy=target,
+        vocabulary=folds.source.vocabulary,
+        probe=folds.probe.clone(),
     )

@@ -133,4 +133,5 @@ def evaluate(
         policy=learner.policy,
         vocabulary=folds.source.vocabulary,
         lambda_curve=fits[0].fit.curve,
+        probe=folds.probe.clone(),
     )

@@ -149,6 +149,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
             prior_weights=() if lam is None else (lam.item(),),
             posterior=GaussianPrior(mean, features=features, **spread),
             vocabulary=self._vocabulary,
+            probe=episodes.data.observations[:256].clone(),
         )
 
     @property
