@@ -22,7 +22,8 @@ class Episodes:
         data: the rows in episode order. Episodes of one unit are adjacent.
         order: (n,) the original row at each position.
         starts, lengths: (episodes,) first position and number of steps.
-        units: (episodes,) the id of the independent unit: the group, else the episode.
+        units: (episodes,) the id of the independent unit: the cluster, else the group, else the
+            episode.
         unknown: why the units are not known to be independent, or None. If it is set, the
             episodes are merely runs of rows that chain.
         joined: how many truncated episodes went on in the next row, and were joined to it.
@@ -74,6 +75,12 @@ class Episodes:
         """(episodes,) whether an episode is the first of its unit."""
         return _after(self.units[1:] != self.units[:-1])
 
+    @cached_property
+    def lost_siblings(self) -> Tensor:
+        """(episodes,) how many episodes of the same unit left no transition."""
+        counts = self.data.lost_siblings
+        return torch.zeros_like(self.starts) if counts is None else counts[self.starts]
+
     def cut(self, starts: Tensor, lengths: Tensor, units: Tensor) -> "Episodes":
         """Return the given stretches of positions, each within one episode, as episodes."""
         offsets = lengths.cumsum(0) - lengths
@@ -85,13 +92,21 @@ class Episodes:
         """Return the episodes that a mask or an index picks."""
         return self.cut(self.starts[chosen], self.lengths[chosen], self.units[chosen])
 
-    def mean_by_unit(self, values: Tensor) -> Tensor:
-        """(units,) the mean of a per-episode quantity over each unit's episodes."""
-        if self.data.group_ids is None:
+    def mean_by_unit(self, values: Tensor, *, lost: float | None = None) -> Tensor:
+        """(units,) the mean of a per-episode quantity over each unit's episodes.
+
+        ``lost`` stands in for each episode that the unit lost. A bound must pass the worst case,
+        since the episodes that remain were chosen by their outcome.
+        """
+        if self.data.group_ids is None and self.data.cluster_ids is None:
             return values
         unit = self.leads.cumsum(0) - 1
         sizes = unit.bincount()
-        return values.new_zeros(len(sizes)).index_add_(0, unit, values) / sizes
+        totals = values.new_zeros(len(sizes)).index_add_(0, unit, values)
+        if lost is None:
+            return totals / sizes
+        missing = self.lost_siblings[self.leads].to(totals.dtype)
+        return (totals + lost * missing) / (sizes + missing)
 
     def pieces(self, *, longest: int, rows: int) -> Iterator["Episodes"]:
         """Cut episodes every ``longest`` steps, and yield the parts about ``rows`` rows at a time.
@@ -116,19 +131,20 @@ def find_episodes(data: Transitions) -> Episodes:
         raise ValueError("The data has no rows. Pass at least one transition.")
     order = torch.arange(len(data), device=data.rewards.device)
     unknown, joined, ambiguous = None, 0, 0
+    keys = data.cluster_ids if data.episode_ids is None else data.episode_ids
+    if keys is not None and (keys[1:] < keys[:-1]).any():
+        order = keys.argsort(stable=True)
+        data = data[order]
     if data.episode_ids is None:
-        begins, unknown, joined, ambiguous = _delimit_by_flags(data)
+        begins, unknown, joined, ambiguous = _delimit_by_flags(data, order)
     else:
-        if (data.episode_ids[1:] < data.episode_ids[:-1]).any():
-            order = data.episode_ids.argsort(stable=True)
-            data = data[order]
         begins = _delimit_by_ids(data, order)
     starts = begins.nonzero().squeeze(1)
     lengths = starts.diff(append=starts.new_tensor([len(data)]))
-    ids = data.episode_ids if data.group_ids is None else data.group_ids
+    ids = data.unit_ids
     units = torch.arange(len(starts), device=starts.device) if ids is None else ids[starts]
     episodes = Episodes(data, order, starts, lengths, units, unknown, joined, ambiguous)
-    return episodes if data.group_ids is None or unknown else _gather_groups(episodes)
+    return episodes if unknown else _gather_units(episodes)
 
 
 def row_units(data: Transitions) -> Tensor:
@@ -172,17 +188,19 @@ def _delimit_by_ids(data: Transitions, order: Tensor) -> Tensor:
     return _after(~same)
 
 
-def _delimit_by_flags(data: Transitions) -> tuple[Tensor, str | None, int, int]:
+def _delimit_by_flags(data: Transitions, order: Tensor) -> tuple[Tensor, str | None, int, int]:
     jumps = _differ(data.next_observations[:-1], data.observations[1:])
     terminated, truncated = data.terminations[:-1], data.truncations[:-1]
+    if data.cluster_ids is not None:
+        truncated = truncated | (data.cluster_ids[1:] != data.cluster_ids[:-1])
     breaks = jumps | terminated
-    if data.group_ids is not None:  # groups name their units, so nothing needs to be joined
+    if data.unit_ids is not None:  # the units are named, so nothing needs to be joined
         breaks = breaks | truncated
     begins = _after(breaks)
     if (unexplained := jumps & ~terminated & ~truncated).any():
-        row = int(unexplained.nonzero()[0]) + 1
+        above, row = order[int(unexplained.nonzero()[0]) :][:2].tolist()
         reason = (
-            f"row {row} does not continue row {row - 1}, which has no end flag, so the "
+            f"row {row} does not continue row {above}, which has no end flag, so the "
             "independent units are unknown. Pass episode_ids, or arange(n) for independent rows"
         )
         return begins, reason, 0, 0
@@ -195,22 +213,38 @@ def _delimit_by_flags(data: Transitions) -> tuple[Tensor, str | None, int, int]:
     return begins, None, len(joints), int(ambiguous.sum())
 
 
-def _gather_groups(episodes: Episodes) -> Episodes:
-    assert episodes.data.group_ids is not None
-    mixed = episodes.data.group_ids != episodes.units[episodes.owner]
-    if mixed.any():
-        raise ValueError(
-            f"group_ids changes within an episode, in row {int(episodes.order[mixed][0])}. "
-            "Give all rows of an episode one group, and each episode its own episode_ids value."
-        )
-    if (episodes.units[1:] < episodes.units[:-1]).any():
-        episodes = episodes.select(episodes.units.argsort(stable=True))
-    first = episodes.data.observations[episodes.starts]
-    apart = ~episodes.leads[1:] & _differ(first[1:], first[:-1])
-    if apart.any():
-        row = int(episodes.order[episodes.starts[1:][apart][0]])
-        raise ValueError(
-            f"The episode that begins in row {row} starts in another state than the rest of its "
-            "group. group_ids is for rollouts from one first state; otherwise leave it out."
-        )
+def _gather_units(episodes: Episodes) -> Episodes:
+    """Bring the episodes of each group together, and then those of each cluster."""
+    for kind in ("group", "cluster"):
+        ids = episodes.data.group_ids if kind == "group" else episodes.data.cluster_ids
+        if ids is None:
+            continue
+        own = ids[episodes.starts]
+        if (mixed := ids != own[episodes.owner]).any():
+            raise ValueError(
+                f"{kind}_ids changes within an episode, in row {int(episodes.order[mixed][0])}. "
+                f"Give all rows of an episode one {kind}, and each episode its own episode_ids "
+                "value."
+            )
+        if (own[1:] < own[:-1]).any():
+            own, order = own.sort(stable=True)
+            episodes = episodes.select(order)
+        if kind == "group":
+            _check_groups(episodes, own[1:] == own[:-1])
     return episodes
+
+
+def _check_groups(episodes: Episodes, same: Tensor) -> None:
+    """``same`` marks the episodes after the first that share the group of the one before."""
+    first = episodes.data.observations[episodes.starts]
+    for apart, cause in (
+        (_differ(first[1:], first[:-1]), "starts in another state"),
+        (episodes.units[1:] != episodes.units[:-1], "is in another cluster"),
+    ):
+        if (same & apart).any():
+            row = int(episodes.order[episodes.starts[1:][same & apart][0]])
+            raise ValueError(
+                f"The episode that begins in row {row} {cause} than the rest of its group. "
+                "group_ids is for rollouts from one first state; otherwise leave it out, or pass "
+                "it as cluster_ids if its episodes merely depend on one another."
+            )

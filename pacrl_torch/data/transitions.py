@@ -19,7 +19,10 @@ FIELDS = (
     "truncations",
     "episode_ids",
     "group_ids",
+    "cluster_ids",
 )
+# What a reader of files adds to each row.
+ANNOTATIONS = ("file_rows", "lost_siblings")
 
 
 class Transitions:
@@ -34,14 +37,21 @@ class Transitions:
         truncations: (n,) true where the log stopped although the task would have gone on.
             A row with both flags is a termination.
         episode_ids: (n,) numbers or text. Rows with one id are one trajectory, in order, and
-            trajectories are independent. ``arange(n)`` declares independent rows.
-        group_ids: (n,) episodes with one id are independent rollouts from the same first state.
+            trajectories are independent unless they share a cluster. ``arange(n)`` declares
+            independent rows.
+        group_ids: (n,) episodes with one id are independent rollouts from a first state that was
+            drawn once for all of them.
+        cluster_ids: (n,) episodes with one id may depend on one another, as a patient's do. The
+            cluster is then the independent unit, and each has the same weight. A group must lie
+            within a cluster, and its rollouts are then treated like the cluster's other episodes.
 
     Attributes:
         file_rows: (n,) the row of the file that each transition came from, for error messages.
         vocabulary: the names of text-valued states, where a file had them.
         lost_episodes: episodes that a file began but that hold no whole transition. A certificate
-            counts them at their worst, since leaving them out would bias the first states.
+            counts them at their worst, since leaving them out would bias the first states. A group
+            or cluster counts here once, and only if it lost all of its episodes.
+        lost_siblings: (n,) how many episodes each row's group or cluster lost, if any did.
         last_steps_dropped: whether truncated episodes lost their last step, for want of a final
             observation. Declarations about visited states count that step at its worst.
     """
@@ -54,7 +64,9 @@ class Transitions:
     truncations: Tensor
     episode_ids: Tensor | None
     group_ids: Tensor | None
+    cluster_ids: Tensor | None
     file_rows: Tensor | None = None
+    lost_siblings: Tensor | None = None
     vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
     last_steps_dropped: bool = False
@@ -70,6 +82,7 @@ class Transitions:
         truncations: Any = None,
         episode_ids: Any = None,
         group_ids: Any = None,
+        cluster_ids: Any = None,
     ) -> None:
         self.rewards = _column(as_numbers(rewards, "rewards"), "rewards").double()
         if len(self) == 0:
@@ -83,6 +96,7 @@ class Transitions:
         self.truncations = _flags(truncations, "truncations", len(self))
         self.episode_ids = _ids(episode_ids, "episode_ids")
         self.group_ids = _ids(group_ids, "group_ids")
+        self.cluster_ids = _ids(cluster_ids, "cluster_ids")
         for name in FIELDS:
             field = getattr(self, name)
             if field is None:
@@ -105,6 +119,12 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions({len(self)} rows, observations {tuple(self.observations.shape[1:])})"
 
+    @property
+    def unit_ids(self) -> Tensor | None:
+        """(n,) the ids that declare independent units: of clusters, else groups, else episodes."""
+        declared = (self.cluster_ids, self.group_ids, self.episode_ids)
+        return next((ids for ids in declared if ids is not None), None)
+
     def __getitem__(self, rows: Any) -> "Transitions":
         """Select rows by a slice, a mask or indices."""
         index = [rows] if isinstance(rows, int) else rows
@@ -125,12 +145,18 @@ class Transitions:
         whole = parts[0]._map(
             lambda name: torch.cat([getattr(part, name) for part in parts]), FIELDS
         )
+        if any(part.lost_siblings is not None for part in parts):
+            counts = (
+                part.terminations * 0 if part.lost_siblings is None else part.lost_siblings
+                for part in parts
+            )
+            whole.lost_siblings = torch.cat(list(counts))
         whole.lost_episodes = sum(part.lost_episodes for part in parts)
         whole.last_steps_dropped = any(part.last_steps_dropped for part in parts)
         return whole
 
     def _map(
-        self, field: Callable[[str], Tensor], names: Sequence[str] = (*FIELDS, "file_rows")
+        self, field: Callable[[str], Tensor], names: Sequence[str] = FIELDS + ANNOTATIONS
     ) -> "Transitions":
         """Rebuild from fields that are already checked."""
         mapped = object.__new__(Transitions)

@@ -11,7 +11,7 @@ from .assembly import assemble
 from .columns import ColumnMap, natural
 from .logs import Logs, Report
 from .options import Ends, Options, Text
-from .readers import arrays, episodic, tables
+from .readers import arrays, episodic, parquet, tables
 from .readers.base import Sheet
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
@@ -131,7 +131,7 @@ def _open(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]
             elif suffix in JSON:
                 yield tables.read_json(database, path)
             else:
-                yield tables.read_parquet(database, paths)
+                yield parquet.read_parquet(database, paths)
     else:
         known = ", ".join((*CSV, *JSON, *PARQUET, ".npz", *HDF5))
         raise ValueError(f"This kind of file is not read. Save it as one of {known}.")

@@ -18,7 +18,8 @@ from .columns import match_columns, natural
 from .layout_checks import witnesses
 from .logs import Logs
 from .options import Options
-from .readers.tables import clean_text, leaves, parquet_relation, typed_sheet
+from .readers.parquet import parquet_relation
+from .readers.tables import clean_text, leaves, typed_sheet
 
 MAX_BATCH_ROWS = 250_000
 MAX_BATCH_NUMBERS = 2**22

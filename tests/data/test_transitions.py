@@ -78,11 +78,33 @@ def test_rows_that_do_not_chain_have_no_known_units():
         ([0, 1], {"episode_ids": [0, 0], "terminations": [1, 0]}, "follows a termination"),
         ([0, 1], {"episode_ids": [0, 0], "group_ids": [0, 1]}, "changes within an episode"),
         ([0, 1], {"episode_ids": [0, 1], "group_ids": [0, 0]}, "starts in another state"),
+        ([0, 1], {"episode_ids": [0, 0], "cluster_ids": [0, 1]}, "cluster_ids changes within"),
+        (
+            [0, 0],
+            {"episode_ids": [0, 1], "group_ids": [0, 0], "cluster_ids": [0, 1]},
+            "is in another cluster",
+        ),
     ],
 )
 def test_ids_that_contradict_the_rows_are_refused(before, fields, message):
     with pytest.raises(ValueError, match=message):
         find_episodes(rows(before, [1, 2], **fields))
+
+
+@pytest.mark.parametrize("ids", [{"episode_ids": [0, 1, 2, 3]}, {"group_ids": [5, 1, 5, 2]}])
+def test_a_cluster_is_one_unit_whose_episodes_are_averaged(ids):
+    fields = {"rewards": [1, 2, 5, 4], "terminations": [1] * 4, "cluster_ids": [9, 7, 9, 7]}
+    episodes = find_episodes(rows([0, 1, 0, 3], [4] * 4, **fields, **ids))
+    assert episodes.units.tolist() == [7, 7, 9, 9]
+    assert episodes.data.rewards.tolist() == [2, 4, 1, 5]
+    assert episodes.mean_by_unit(episodes.data.rewards**2).tolist() == [10, 13]
+
+
+def test_lost_episodes_enter_the_mean_of_their_unit():
+    data = rows([0, 1], [2, 2], rewards=[1, 4], terminations=[1, 1], cluster_ids=[0, 1])
+    data.lost_siblings = torch.tensor([2, 0])
+    episodes = find_episodes(data)
+    assert episodes.mean_by_unit(episodes.data.rewards, lost=10).tolist() == [7, 4]
 
 
 def test_hashed_folds_are_balanced_and_differ_by_seed():

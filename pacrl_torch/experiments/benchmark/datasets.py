@@ -11,7 +11,7 @@ from pacrl_torch.domains.mountain_car import MountainCar
 from pacrl_torch.experiments.benchmark.peers import Timed, push_toward_the_lean
 from pacrl_torch.io.collection import collect
 
-COLUMNS = tuple(name for name in FIELDS if name != "group_ids")
+COLUMNS = tuple(name for name in FIELDS if name not in ("group_ids", "cluster_ids"))
 CAR_STEPS = 10
 CARTPOLE_GAMMA = 0.99
 

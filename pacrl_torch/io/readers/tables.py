@@ -1,4 +1,4 @@
-"""CSV, JSON Lines and Parquet, through DuckDB.
+"""CSV, JSON Lines and typed tables, through DuckDB.
 
 Paths and the names in a file reach SQL only as bound parameters or quoted identifiers.
 """
@@ -10,7 +10,7 @@ import itertools
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -74,19 +74,6 @@ def leaves(relation: DuckDBPyRelation) -> dict[str, str]:
     for name, kind in zip(relation.columns, relation.types, strict=True):
         visit(name, quote(name), kind)
     return found
-
-
-def parquet_relation(database: DuckDBPyConnection, paths: Sequence[Path]) -> DuckDBPyRelation:
-    """The rows of the shards, one after another, with columns matched by name."""
-    return database.read_parquet(
-        [literal_path(path) for path in paths], union_by_name=True, hive_partitioning=False
-    )
-
-
-def read_parquet(database: DuckDBPyConnection, paths: Sequence[Path]) -> Sheet:
-    """Open Parquet shards as one table."""
-    table = parquet_relation(database, paths)
-    return typed_sheet("Parquet", table, leaves(table))
 
 
 def read_json(database: DuckDBPyConnection, path: Path) -> Sheet:
