@@ -6,7 +6,7 @@ from pathlib import Path
 # The checkout goes first, so that an installed copy cannot hide edits.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from pacrl_torch.experiments.audit.command import main
+from studies.audit.command import main
 
 if __name__ == "__main__":
     main()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from pacrl_torch.experiments.benchmark.report import main
+from studies.benchmark.report import main
 
 if __name__ == "__main__":
     main()

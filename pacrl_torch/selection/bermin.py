@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..data.splits import assign_folds
 from .determinism import predictable_rows, reward_noise
-from .partners import find_partners
+from .nearby_rows import find_nearby_rows
 from .regression.automatic import Automatic
 from .regression.base import BoundedRegressor, Regressor, column_means, column_squares
 from .sample import BellmanSample
@@ -74,8 +74,8 @@ def estimate(
     if backups:
         fits = fits - sample.values
     misses, states = residuals - fits, sample.covariates(values=False)
-    # E[miss · partner's miss] is the part of the squared miss that is not noise.
-    terms = find_partners(states, blocks, seed=seed).mean(misses.float()).double().mul_(misses)
+    # E[miss · a nearby row's miss] is the part of the squared miss that is not noise.
+    terms = find_nearby_rows(states, blocks, seed=seed).mean(misses.float()).double().mul_(misses)
     exact = predictable_rows(sample.data, states, sample.next_states, seed=seed)
     distances = column_squares(fits) / len(fits)
     if exact is None:

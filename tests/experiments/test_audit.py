@@ -14,10 +14,10 @@ from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.data.episodes import find_episodes
 from pacrl_torch.domains.worlds import ring
 from pacrl_torch.evaluation import folds, held_out, tally
-from pacrl_torch.experiments.audit import command, worlds
-from pacrl_torch.experiments.audit.cases import all_cases
-from pacrl_torch.experiments.audit.coverage import Coverage, measure_coverage
 from pacrl_torch.losses import expected_losses
+from studies.audit import command, worlds
+from studies.audit.cases import all_cases
+from studies.audit.coverage import Coverage, measure_coverage
 
 CASES = all_cases()
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from pacrl_torch.experiments.benchmark import datasets, jobs, peers
-from pacrl_torch.experiments.benchmark.report import cells, main, write_between_markers
-from pacrl_torch.experiments.benchmark.rows import Row
+from studies.benchmark import datasets, jobs, peers
+from studies.benchmark.report import cells, main, write_between_markers
+from studies.benchmark.rows import Row
 
 
 def once(work):

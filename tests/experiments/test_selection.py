@@ -12,11 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pacrl_torch as pacrl
 from pacrl_torch.domains import worlds
 from pacrl_torch.experiments.cli import main
-from pacrl_torch.experiments.selection import regret
-from pacrl_torch.experiments.selection.families import log
-from pacrl_torch.experiments.selection.theory import adaptivity_trial
-from pacrl_torch.experiments.selection.truth import greedy_return, true_bellman_errors
-from pacrl_torch.experiments.selection.worlds import CartPole, Exploring
+from pacrl_torch.experiments.selection.exploring import Exploring
+from pacrl_torch.experiments.selection.truth import true_bellman_errors
+from studies.selection import regret
+from studies.selection.families import log
+from studies.selection.returns import greedy_return
+from studies.selection.theory import adaptivity_trial
+from studies.selection.worlds import CartPole
 
 DOMAIN = worlds.random_mdp(8, seed=3)
 

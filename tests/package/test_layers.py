@@ -71,12 +71,13 @@ def test_no_layer_imports_a_later_one(repository):
     assert not faults
 
 
-def test_scripts_only_call_the_experiments_layer(repository):
+def test_scripts_only_call_the_experiments_layer_or_a_study(repository):
     for path in (repository / "scripts").glob("*.py"):
         names = imported(path.read_text(encoding="utf-8"), "scripts")
-        ours = [name for name in names if name.startswith("pacrl_torch")]
+        ours = [name for name in names if name.startswith(("pacrl_torch", "studies"))]
         assert ours, path.name
-        assert all(name.startswith("pacrl_torch.experiments.") for name in ours), path.name
+        allowed = ("pacrl_torch.experiments.", "studies.")
+        assert all(name.startswith(allowed) for name in ours), path.name
 
 
 def test_every_public_name_resolves():

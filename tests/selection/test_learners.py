@@ -5,7 +5,7 @@ import torch
 import pacrl_torch as pacrl
 from pacrl_torch.domains import worlds
 from pacrl_torch.domains.finite import FiniteMDP
-from pacrl_torch.experiments.selection.theory import counted_model
+from studies.selection.theory import counted_model
 
 ODDS = np.random.default_rng(0).dirichlet([1, 1], 6)
 

@@ -5,10 +5,11 @@ import torch
 import pacrl_torch as pacrl
 from pacrl_torch.domains import worlds
 from pacrl_torch.domains.finite import FiniteMDP
-from pacrl_torch.experiments.selection.theory import counted_model, policy_trial
-from pacrl_torch.experiments.selection.truth import greedy_return
-from pacrl_torch.experiments.selection.worlds import Exploring, GustyCar
+from pacrl_torch.experiments.selection.exploring import Exploring
 from pacrl_torch.selection.model import model_error_bound
+from studies.selection.returns import greedy_return
+from studies.selection.theory import counted_model, policy_trial
+from studies.selection.worlds import GustyCar
 
 
 def as_policy(table):

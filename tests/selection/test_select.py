@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import pacrl_torch as pacrl
 from pacrl_torch.domains import worlds
-from pacrl_torch.experiments.selection.worlds import Exploring, GustyCar
+from pacrl_torch.experiments.selection.exploring import Exploring
+from studies.selection.worlds import GustyCar
 
 select = partial(pacrl.select, gamma=0.9)
 

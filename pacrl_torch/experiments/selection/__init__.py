@@ -1,1 +1,1 @@
-"""The `select` task, and the studies of BERMIN against its rivals."""
+"""``task=select``: rank Q-functions that are trained on the spot or read from a file."""

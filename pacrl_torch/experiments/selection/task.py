@@ -23,9 +23,9 @@ from ..board import Board, new_figure
 from ..config import build
 from ..directory import write_result
 from ..problem import build_domain, load_data
+from .exploring import Exploring
 from .pools import linear_pool
 from .truth import true_bellman_errors
-from .worlds import Exploring
 
 
 def run(

@@ -1,1 +1,1 @@
-"""How well priors transfer: the experiments of Fard et al. (2011), and a wider suite."""
+"""Tables 1 and 2 and Figure 1 of Fard, Pineau and Szepesvári (2011)."""

@@ -1,149 +1,74 @@
-"""Problems with known answers, and their baselines, computed once and kept on disk."""
+"""The paper's tasks, each with its samples, its prior and its true values."""
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ...bellman.moments import td_moments
-from ...data.transitions import FIELDS, Transitions
-from ...domains.truth import Truth
-from ...features.base import FeatureMap
-from ...features.rows import Rows
-from ...models.prior import GaussianPrior
-from . import baselines, reference
-from .suite import PAPER_STD, TASKS, Cell
+from ...bellman.solver import solve_lstd
+from ...data.transitions import Transitions
+from ...domains.base import Domain
+from ...domains.priors import source_prior
 
-Tensors = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """All that a method may see: `evaluate(data, features, prior=prior, **options)`."""
-
-    data: Transitions
-    features: FeatureMap
-    prior: GaussianPrior | None
-    options: dict[str, Any]
+PAPER_STD = 0.1  # the paper's σ0 and σ̂
+TEST_STATES = 10_000
+TEST_SEED = 2**40  # no run has this seed
+RIDGES = torch.logspace(-8, 3, 23, dtype=torch.float64).tolist()
+LAMBDAS = [0, 0.01, 0.03, *(tenth / 10 for tenth in range(1, 11))]
 
 
-class TaskBench:
-    """One task of the suite, with its true values, priors, samples and baselines.
+class PaperTask:
+    """A domain on its own features, sampled in `trajectories` runs of `length` steps.
 
-    Args:
-        name: a key of `suite.TASKS`.
-        cache: a folder for everything that is slow to compute. Files are found by name alone, so
-            empty it after changing a task, a baseline or the recordings.
-        recordings: the folder that the recorded epilepsy model reads.
+    Attributes:
+        prior: the paper's: LSTD on a very large sample of the domain's source task.
+        truth: the states and values on which errors are measured.
+        rows: the features of those states.
     """
 
-    def __init__(
-        self, name: str, *, cache: Path | None = None, recordings: Path | None = None
-    ) -> None:
-        self.task = TASKS[name]
-        self.domain = self.task.domain(recordings)
-        self.features = self.task.features(self.domain)
-        self._folder = None if cache is None else Path(cache) / name
-        self._errors: dict[str, Tensors] = {}
-
-    @cached_property
-    def truth(self) -> Truth:
-        """The states and values on which errors are measured."""
-        return Truth(**self._cached("truth", lambda: vars(reference.true_values(self.domain))))
-
-    @cached_property
-    def prior_means(self) -> Tensors:
-        """The weights of each of the suite's priors."""
-        options = {"shift": self.task.shift, "scale": self.task.scale}
-        return self._cached(
-            "priors", lambda: reference.prior_means(self.domain, self.features, **options)
+    def __init__(self, name: str, domain: Domain, trajectories: int, length: int) -> None:
+        self.name, self.domain, self.features = name, domain, domain.features()
+        self.trajectories, self.length = trajectories, length
+        self.prior = source_prior(
+            domain, self.features, std=PAPER_STD, trajectories=50_000, seed=TEST_SEED
         )
-
-    def prior_mean(self, kind: str) -> Tensor | None:
-        """The weights of one kind of prior; None if it is absent."""
-        if kind == "absent":
-            return None
-        return self._source_mean if kind == "source" else self.prior_means[kind]
+        self.truth = domain.truth(TEST_STATES, seed=TEST_SEED)
+        self.rows = self.features.encode(self.truth.states)
 
     @cached_property
-    def _source_mean(self) -> Tensor:
-        def fit() -> Tensors:
-            return {"mean": reference.source_mean(self.domain, self.features)}
-
-        return self._cached("source", fit)["mean"]
-
-    def error(self, values: Tensor) -> float:
-        """The true error of (n,) values at `truth.states`, clipped to the range."""
-        return self.truth.error(self.domain.value_range.clip(values))
-
-    def weight_error(self, weights: Tensor) -> float:
-        """The true error of the linear function with these weights, clipped to the range."""
-        return self.error(self.rows @ weights)
-
-    @cached_property
-    def rows(self) -> Rows:
-        """The features of `truth.states`."""
-        return self.features.encode(self.truth.states)
-
-    def problem(self, cell: Cell, seed: int) -> Problem:
-        """One run of a cell. Cells that differ only in their prior share the sample."""
-        domain, mean = self.domain, self.prior_mean(cell.prior)
-        prior = None if mean is None else GaussianPrior(mean, std=PAPER_STD)
-        options = {
+    def declarations(self) -> dict[str, Any]:
+        """What the domain declares, as keywords of `evaluate` and of the losses."""
+        domain = self.domain
+        return {
             "gamma": domain.gamma,
             "reward_range": domain.reward_range,
             "return_range": domain.return_range,
             "stationary": domain.stationary,
-            "seed": seed,
         }
-        return Problem(self._sample(cell, seed), self.features, prior, options)
 
-    def baseline_errors(self, cell: Cell, seed: int) -> tuple[Tensor, float]:
-        """One run's errors: of the paper's family, (ridges, λs), and of cross-validated LSTD."""
-        # The suite's priors share their work; the paper's tables need only their own.
-        own = cell.prior == "source"
-        means = {"source": self._source_mean} if own else self.prior_means
-        name = f"{'source' if own else 'baselines'}-{_run_name(cell, seed)}"
-        if name not in self._errors:
-            found = self._cached(name, lambda: self._baselines(self._sample(cell, seed), means))
-            self._errors[name] = {kind: table.clone() for kind, table in found.items()}
-        errors = self._errors[name]
-        return errors[cell.prior], float(errors["cross_validated"])
+    def sample(self, seed: int) -> Transitions:
+        """The data of one run."""
+        return self.domain.sample(self.trajectories, self.length, seed=seed)
 
-    def _sample(self, cell: Cell, seed: int) -> Transitions:
-        def draw() -> Tensors:
-            data = self.domain.sample(cell.trajectories, cell.length, seed=seed)
-            return {name: field for name in FIELDS if (field := getattr(data, name)) is not None}
+    def weight_error(self, weights: Tensor) -> float:
+        """The true error of the linear function with these weights, clipped to the range."""
+        return self.truth.error(self.domain.value_range.clip(self.rows @ weights))
 
-        return Transitions(**self._cached(f"sample-{_run_name(cell, seed)}", draw))
+    def family_errors(self, data: Transitions) -> Tensor:
+        """(ridges, λs) the true errors of the paper's family, over `RIDGES` and `LAMBDAS`.
 
-    def _baselines(self, data: Transitions, means: Tensors) -> Tensors:
-        gamma, limits = self.domain.gamma, self.domain.value_range
-        path = self.rows @ baselines.ridge_path(td_moments(data, self.features, gamma=gamma))
-        errors = {"absent": self.truth.errors(limits.clip(path))[:, None]}
-        for kind, mean in means.items():
-            family = baselines.paper_family(path, self.rows @ mean)
-            errors[kind] = torch.stack([self.truth.errors(limits.clip(v)) for v in family], dim=1)
-        chosen = baselines.cross_validate_ridge(data, self.features, gamma=gamma, limits=limits)
-        return errors | {"cross_validated": errors["absent"][chosen, 0].clone()}
+        With σ0 = σ̂, as in the paper, the family's mean is (λ θ0 + θ̂) / (λ + 1).
+        """
+        moments = td_moments(data, self.features, gamma=self.domain.gamma)
+        path = [solve_lstd(moments.phi_psi, moments.phi_y, ridge=ridge) for ridge in RIDGES]
+        empirical, prior = self.rows @ torch.stack(path, dim=1), self.rows @ self.prior.mean
+        means = (torch.lerp(empirical, prior[:, None], lam / (lam + 1)) for lam in LAMBDAS)
+        return torch.stack([self.truth.errors(self.domain.value_range.clip(m)) for m in means], 1)
 
-    def _cached(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
-        if self._folder is None:
-            return compute()
-        path = self._folder / f"{name}.safetensors"
-        if not path.exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}.partial")
-            save_file({key: value.contiguous() for key, value in compute().items()}, partial)
-            partial.replace(path)
-        return load_file(path)
-
-
-def _run_name(cell: Cell, seed: int) -> str:
-    return f"{cell.trajectories}x{cell.length or 'all'}-{seed}"
+    def tune_in_hindsight(self, samples: list[Transitions]) -> tuple[float, float]:
+        """The ridge and λ of the paper's family with the least mean true error."""
+        errors = torch.stack([self.family_errors(data) for data in samples]).mean(dim=0)
+        ridge, lam = divmod(int(errors.argmin()), len(LAMBDAS))
+        return RIDGES[ridge], LAMBDAS[lam]

@@ -10,15 +10,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...bellman.solver import lstd
+from ...data.transitions import Transitions
+from ...evaluation.evaluate import evaluate
 from ...losses.descent import descend
 from ...losses.theorem3 import Theorem3Loss
 from ...models.base import Gaussian
 from ...models.clipped import clipped_normal
 from ...models.interpolated import LambdaPosterior
 from ..tables import markdown_table
-from .bench import Problem, TaskBench
-from .scores import Method, default_method, hindsight
-from .suite import PAPER_STD, Cell
+from .bench import PAPER_STD, PaperTask
 
 GRID = torch.linspace(0, 1, 51, dtype=torch.float64)
 HINDSIGHT = "λ and ridge in hindsight"
@@ -56,18 +56,16 @@ class Outcome:
 Outcomes = dict[str, list[Outcome]]
 
 
-def paper_posteriors(problem: Problem, *, noisy: bool) -> dict[str, LambdaPosterior]:
+def paper_posteriors(task: PaperTask, data: Transitions) -> dict[str, LambdaPosterior]:
     """The paper's family at λ = 0, at λ = 1, and where each search of Theorem 3 ends."""
-    data, features, prior = problem.data, problem.features, problem.prior
-    assert prior is not None
-    options = {name: value for name, value in problem.options.items() if name != "seed"}
+    features, prior, options = task.features, task.prior, task.declarations
     empirical = lstd(data, features, gamma=options["gamma"])
 
     def member(lam: float) -> LambdaPosterior:
         return LambdaPosterior(prior, empirical_mean=empirical, empirical_std=PAPER_STD, lam=lam)
 
     chosen = {"empirical": member(0), "Bayesian": member(1)}
-    variance = "co_estimated" if noisy else None
+    variance = "co_estimated" if task.domain.true_value_rollouts > 1 else None
     for constants in ("proved", "estimated"):
         loss = Theorem3Loss(
             data, features, prior, constants=constants, variance=variance, **options
@@ -84,32 +82,24 @@ def paper_posteriors(problem: Problem, *, noisy: bool) -> dict[str, LambdaPoster
     return chosen
 
 
-def compare(
-    bench: TaskBench,
-    cell: Cell,
-    seeds: Sequence[int],
-    *,
-    probe: Tensor | None = None,
-    method: Method = default_method,
-) -> Outcomes:
+def compare(task: PaperTask, seeds: Sequence[int], *, probe: Tensor | None = None) -> Outcomes:
     """Every row of a table, in every run. `probe` is a (1, k) state whose value is kept."""
     outcomes: Outcomes = {}
-    ridge, lam, _ = hindsight(bench, cell, seeds)
-    for seed in tqdm(seeds, desc=cell.task, disable=None, leave=False):
-        problem = bench.problem(cell, seed)
-        assert problem.prior is not None
-        family = paper_posteriors(problem, noisy=bench.domain.true_value_rollouts > 1)
-        tuned = lstd(problem.data, problem.features, gamma=bench.domain.gamma, ridge=ridge)
+    samples = {seed: task.sample(seed) for seed in seeds}
+    ridge, lam = task.tune_in_hindsight(list(samples.values()))
+    for seed, data in tqdm(samples.items(), desc=task.name, disable=None, leave=False):
+        family = paper_posteriors(task, data)
+        tuned = lstd(data, task.features, gamma=task.domain.gamma, ridge=ridge)
         family[HINDSIGHT] = LambdaPosterior(
-            problem.prior, empirical_mean=tuned, empirical_std=PAPER_STD, lam=lam
+            task.prior, empirical_mean=tuned, empirical_std=PAPER_STD, lam=lam
         )
-        run = {"prior alone": _outcome(bench, problem.prior, None, probe)}
+        run = {"prior alone": _outcome(task, task.prior, None, probe)}
         for name, posterior in family.items():
-            run[name] = _outcome(bench, posterior, posterior.lam.item(), probe)
-        result = method(problem)
+            run[name] = _outcome(task, posterior, posterior.lam.item(), probe)
+        result = evaluate(data, task.features, prior=task.prior, seed=seed, **task.declarations)
         run[OURS] = Outcome(
-            error=bench.truth.error(result.value(bench.truth.states)),
-            posterior_error=_posterior_error(bench, result.posterior),
+            error=task.truth.error(result.value(task.truth.states)),
+            posterior_error=_posterior_error(task, result.posterior),
             lam=result.lam,
             probe=None if probe is None else result.value(probe).item(),
         )
@@ -130,10 +120,10 @@ def statistics(outcomes: Outcomes) -> dict[str, dict[str, Any]]:
     }
 
 
-def table(cell: Cell, outcomes: Outcomes) -> str:
+def table(task: PaperTask, outcomes: Outcomes) -> str:
     """One task's half of a table, with the published figures alongside."""
     printed = ("empirical", "Bayesian", "λ by grid, proved constants")
-    published = dict(zip(printed, PUBLISHED[cell.task], strict=True))
+    published = dict(zip(printed, PUBLISHED[task.name], strict=True))
     figures, rows = statistics(outcomes), []
     for name, fields in figures.items():
         error, drawn = fields["error"], fields["posterior_error"]
@@ -144,7 +134,7 @@ def table(cell: Cell, outcomes: Outcomes) -> str:
     header = ["method", "error", "median", "over the posterior", "median", "λ", "published"]
     ratio = figures[OURS]["error"]["mean"] / figures[HINDSIGHT]["error"]["mean"]
     title = (
-        f"`{cell.task}`, {cell.trajectories:,} trajectories of length {cell.length}, "
+        f"`{task.name}`, {task.trajectories:,} trajectories of length {task.length}, "
         f"{len(outcomes[OURS])} runs. `evaluate` has {ratio:.2f} of the error of {HINDSIGHT}."
     )
     return f"{title}\n\n{markdown_table(header, rows)}"
@@ -162,21 +152,21 @@ def probe_table(panels: Mapping[str, tuple[Outcomes, float]]) -> str:
 
 @torch.no_grad()
 def _outcome(
-    bench: TaskBench, gaussian: Gaussian, lam: float | None, probe: Tensor | None
+    task: PaperTask, gaussian: Gaussian, lam: float | None, probe: Tensor | None
 ) -> Outcome:
     value = None
     if probe is not None:
-        value = bench.domain.value_range.clip(bench.features(probe) @ gaussian.mean).item()
-    return Outcome(bench.weight_error(gaussian.mean), _posterior_error(bench, gaussian), lam, value)
+        value = task.domain.value_range.clip(task.features(probe) @ gaussian.mean).item()
+    return Outcome(task.weight_error(gaussian.mean), _posterior_error(task, gaussian), lam, value)
 
 
 @torch.no_grad()
-def _posterior_error(bench: TaskBench, gaussian: Gaussian) -> float:
-    limits, rows = bench.domain.value_range, bench.rows
+def _posterior_error(task: PaperTask, gaussian: Gaussian) -> float:
+    limits, rows = task.domain.value_range, task.rows
     drawn = clipped_normal(
         rows @ gaussian.mean, gaussian.row_variance(rows), limits.low, limits.high
     )
-    return bench.truth.error(drawn.mean) + float(bench.truth.weights @ drawn.variance)
+    return task.truth.error(drawn.mean) + float(task.truth.weights @ drawn.variance)
 
 
 def _describe(values: list[float]) -> dict[str, float]:

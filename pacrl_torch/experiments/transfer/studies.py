@@ -1,23 +1,24 @@
-"""The four studies, each from its cells to its text, numbers and figure."""
+"""The paper's three experiments, each from its tasks to its text, numbers and figure."""
 
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
-from . import figures, paper, report
-from .bench import TaskBench
-from .scores import mean_ratio, score_cells
-from .suite import SUITE, TABLE_1, TABLE_2, TASKS, Cell
+from ...domains.epilepsy import EpilepsySurrogate
+from ...domains.epilepsy_recorded import RecordedEpilepsy
+from ...domains.mountain_car import MountainCar
+from . import figures, paper
+from .bench import PaperTask
 
-CELLS = {"table1": TABLE_1, "table2": TABLE_2, "figure1": TABLE_1, "suite": SUITE}
-RUNS = {"table1": 100, "table2": 50, "figure1": 100, "suite": 20}
+RUNS = {"table1": 100, "table2": 50, "figure1": 100}
 VALLEY = torch.tensor([[-math.pi / 6, 0.0]], dtype=torch.float64)
+LEFT_OUT = "The recorded epilepsy model is left out: no folder of recordings was given."
 
 
 @dataclass(frozen=True)
@@ -29,66 +30,48 @@ class Findings:
     figure: Figure | None = None
 
 
-def run_study(
-    name: str,
-    *,
-    first_seed: int,
-    runs: int | None = None,
-    cells: Sequence[Cell] | None = None,
-    cache: Path | None = None,
-    recordings: Path | None = None,
-) -> Findings:
-    """Run one of `CELLS`, on all its cells unless `cells` are given.
-
-    Without `recordings`, the cells that need them are left out, and the text says so.
-    """
-    runs = RUNS[name] if runs is None else runs
-    least = 1 if name == "suite" else 2
-    if runs < least or first_seed < 0:
-        raise ValueError(f"{name} needs runs of at least {least} and a seed of at least 0.")
-    seeds, wanted = range(first_seed, first_seed + runs), CELLS[name] if cells is None else cells
-    usable = [cell for cell in wanted if recordings or not TASKS[cell.task].needs_recordings]
-    if not usable:
-        raise ValueError("No cell is left to run. Give the folder of recordings, or filter less.")
-    note = ""
-    if len(usable) < len(wanted):
-        note = "The recorded epilepsy model is left out: no folder of recordings was given."
-        print(note, file=sys.stderr)
-    if name == "suite":
-        found = _suite(usable, seeds, cache, recordings)
-    else:
-        benches = {
-            cell: TaskBench(cell.task, cache=cache, recordings=recordings) for cell in usable
-        }
-        found = (_figure if name == "figure1" else _tables)(benches, seeds)
-    return Findings(f"{found.text}\n\n{note}".strip(), found.numbers, found.figure)
+def car_tasks() -> Iterator[PaperTask]:
+    """The tasks of Table 1 and Figure 1."""
+    yield PaperTask("car_similar", MountainCar(task="doubled_force"), 100, 5)
+    yield PaperTask("car_different", MountainCar(task="altitude"), 100, 5)
 
 
-def _suite(
-    cells: Sequence[Cell], seeds: range, cache: Path | None, recordings: Path | None
-) -> Findings:
-    scores = score_cells(cells, seeds, cache=cache, recordings=recordings)
-    numbers = {
-        "ratio": mean_ratio(scores),
-        "cells_harmed": sum(score.harm > 1 for score in scores),
-        "cells": [asdict(score) | {"ratio": score.ratio, "harm": score.harm} for score in scores],
-    }
-    return Findings(report.suite_report(scores), numbers, figures.error_curves(scores))
+def epilepsy_tasks(recordings: Path | None) -> Iterator[PaperTask]:
+    """The tasks of Table 2, on the surrogate and on the recordings if there are any."""
+    recorded = {rate: RecordedEpilepsy(recordings, rate=rate) for rate in (2, 0) if recordings}
+    for rate in (2, 0):
+        yield PaperTask(f"surrogate_{rate}hz", EpilepsySurrogate(rate=rate), 10_000, 1)
+    for rate, domain in recorded.items():
+        yield PaperTask(f"recorded_{rate}hz", domain, 10_000, 1)
 
 
-def _tables(benches: dict[Cell, TaskBench], seeds: range) -> Findings:
-    outcomes = {cell: paper.compare(bench, cell, seeds) for cell, bench in benches.items()}
-    text = "\n\n".join(paper.table(cell, found) for cell, found in outcomes.items())
-    return Findings(text, {cell.task: paper.statistics(found) for cell, found in outcomes.items()})
+def run_study(name: str, seeds: range, *, recordings: Path | None = None) -> Findings:
+    """Run one of `RUNS`, once for each seed."""
+    if len(seeds) < 2:
+        raise ValueError(f"{name} needs runs of at least 2.")
+    if name == "figure1":
+        return _figure(car_tasks(), seeds)
+    if name == "table1":
+        return _tables(car_tasks(), seeds)
+    if recordings is None:
+        print(LEFT_OUT, file=sys.stderr)
+    found = _tables(epilepsy_tasks(recordings), seeds)
+    return found if recordings else Findings(f"{found.text}\n\n{LEFT_OUT}", found.numbers)
 
 
-def _figure(benches: dict[Cell, TaskBench], seeds: range) -> Findings:
+def _tables(tasks: Iterable[PaperTask], seeds: range) -> Findings:
+    outcomes = {task: paper.compare(task, seeds) for task in tasks}
+    text = "\n\n".join(paper.table(task, found) for task, found in outcomes.items())
+    return Findings(text, {task.name: paper.statistics(found) for task, found in outcomes.items()})
+
+
+def _figure(tasks: Iterable[PaperTask], seeds: range) -> Findings:
     panels = {
-        cell.task: (
-            paper.compare(bench, cell, seeds, probe=VALLEY),
-            bench.domain.true_values(VALLEY).item(),
+        task.name: (
+            paper.compare(task, seeds, probe=VALLEY),
+            task.domain.true_values(VALLEY).item(),
         )
-        for cell, bench in benches.items()
+        for task in tasks
     }
     numbers = {
         task: {"true value": truth}

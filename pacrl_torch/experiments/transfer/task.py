@@ -1,4 +1,4 @@
-"""The transfer studies as a task of the Hydra command."""
+"""The paper's experiments as a task of the Hydra command."""
 
 from pathlib import Path
 from typing import Literal
@@ -8,25 +8,22 @@ from omegaconf import DictConfig
 from ..board import Board
 from ..directory import flatten, write_result
 from .studies import RUNS, run_study
-from .suite import REPORTING_SEED
+
+FIRST_SEED = 2000  # lower seeds are left for tuning
 
 
 def run(
     config: DictConfig,
     directory: Path,
     *,
-    study: Literal["table1", "table2", "figure1", "suite"],
+    study: Literal["table1", "table2", "figure1"],
     runs: int | None = None,
     recordings: str | None = None,
 ) -> None:
     """Print a study, and write its table, figure and numbers. Each `seed` has runs of its own."""
     runs = RUNS[study] if runs is None else runs
-    found = run_study(
-        study,
-        first_seed=REPORTING_SEED + config.seed * runs,
-        runs=runs,
-        recordings=None if recordings is None else Path(recordings),
-    )
+    first, folder = FIRST_SEED + config.seed * runs, Path(recordings) if recordings else None
+    found = run_study(study, range(first, first + runs), recordings=folder)
     (directory / f"{study}.md").write_text(found.text + "\n", encoding="utf-8")
     with Board(directory) as board:
         board.text(study, found.text)
@@ -35,7 +32,7 @@ def run(
         headline = {
             key.replace(".", "/"): value
             for key, value in flatten(found.numbers).items()
-            if key.endswith(("error.mean", "ratio"))
+            if key.endswith("error.mean")
         }
         board.scalars(headline)
         board.hparams(config, headline)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...certificates.result import Result
-from ...data.transitions import Transitions
-from ...domains.finite import FiniteMDP
-from ...evaluation.certify import certify
-from ...evaluation.evaluate import evaluate
-from ...losses.descent import descend
-from ...losses.pac_bayes import PACBayesLoss
-from ...models.gaussian import GaussianPosterior
-from ...models.prior import GaussianPrior
+from pacrl_torch.certificates.result import Result
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains.finite import FiniteMDP
+from pacrl_torch.evaluation.certify import certify
+from pacrl_torch.evaluation.evaluate import evaluate
+from pacrl_torch.losses.descent import descend
+from pacrl_torch.losses.pac_bayes import PACBayesLoss
+from pacrl_torch.models.gaussian import GaussianPosterior
+from pacrl_torch.models.prior import GaussianPrior
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from pacrl_torch.data.transitions import FIELDS, Transitions
 from pacrl_torch.domains.mountain_car import MountainCar
-from pacrl_torch.experiments.benchmark.peers import Timed, push_toward_the_lean
 from pacrl_torch.io.collection import collect
+from studies.benchmark.peers import Timed, push_toward_the_lean
 
 COLUMNS = tuple(name for name in FIELDS if name not in ("group_ids", "cluster_ids"))
 CAR_STEPS = 10

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ...selection.candidates import action_values
-from ...selection.regression.designs import RandomFourier, ValueRidge
-from ...selection.regression.mlp import MLP
-from ...selection.regression.neighbours import NearestNeighbours
-from ...selection.regression.ridge import Ridge
-from ...selection.regression.trees import Trees
-from ...selection.regressors import PosteriorRegressor
-from ...selection.select import select
-from ..tables import markdown_table
+from pacrl_torch.experiments.selection.truth import true_bellman_errors
+from pacrl_torch.experiments.tables import markdown_table
+from pacrl_torch.selection.candidates import action_values
+from pacrl_torch.selection.regression.designs import RandomFourier, ValueRidge
+from pacrl_torch.selection.regression.mlp import MLP
+from pacrl_torch.selection.regression.neighbours import NearestNeighbours
+from pacrl_torch.selection.regression.ridge import Ridge
+from pacrl_torch.selection.regression.trees import Trees
+from pacrl_torch.selection.regressors import PosteriorRegressor
+from pacrl_torch.selection.select import select
+
 from .families import FAMILIES, log
-from .truth import true_bellman_errors
 
 
 def speed(repeats: int, sizes: tuple[int, ...] = (12_500, 50_000, 200_000)) -> str:

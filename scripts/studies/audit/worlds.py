@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data.transitions import Transitions
-from ...domains.finite import FiniteMDP
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains.finite import FiniteMDP
 
 GAMMA = 0.8
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 import pacrl_torch as pacrl
-from pacrl_torch.experiments.benchmark.datasets import COLUMNS, cartpole_episodes
-from pacrl_torch.experiments.benchmark.harness import Figures
-from pacrl_torch.experiments.benchmark.peers import Timed, errors
+from studies.benchmark.datasets import COLUMNS, cartpole_episodes
+from studies.benchmark.harness import Figures
+from studies.benchmark.peers import Timed, errors
 
 CANDIDATES = 30
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pacrl_torch.experiments.benchmark.harness import Bench, Figures
+from studies.benchmark.harness import Bench, Figures
 
 LOGS = ("domain=logs", "domain.gamma=0.9", "domain.return_range=[0,10]", "domain.stationary=true")
 CAR_TILES = ("features=tiles", "features.low=[-1.2,-0.07]", "features.high=[0.6,0.07]")

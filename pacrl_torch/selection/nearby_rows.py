@@ -17,20 +17,20 @@ KEY_BITS = 44
 
 
 @dataclass(frozen=True)
-class Partners:
-    """(n, 2·REACH) row numbers, with weights that sum to 1, or to 0 where a row has no partner."""
+class NearbyRows:
+    """(n, 2·REACH) row numbers, with weights that sum to 1, or to 0 for a row that has none."""
 
     rows: Tensor
     weights: Tensor
 
     def mean(self, columns: Tensor) -> Tensor:
-        """The mean of (n, k) columns over each row's partners."""
+        """The mean of (n, k) columns over each row's neighbours."""
         return torch.nn.functional.embedding_bag(
             self.rows, columns, per_sample_weights=self.weights.to(columns.dtype), mode="sum"
         )
 
 
-def find_partners(covariates: Covariates, blocks: Tensor, *, seed: int = 0) -> Partners:
+def find_nearby_rows(covariates: Covariates, blocks: Tensor, *, seed: int = 0) -> NearbyRows:
     """Neighbours outside a row's own block. Where its very state recurs, only those rows count."""
     count, device = len(blocks), blocks.device
     keys = _curve(covariates.observations) + (covariates.action_codes() << KEY_BITS)
@@ -48,7 +48,7 @@ def find_partners(covariates: Covariates, blocks: Tensor, *, seed: int = 0) -> P
     weights = (twins | (allowed & ~twins.any(0))).float()
     weights /= weights.sum(0).clamp_min(1)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(count, device=device))
-    return Partners(around(order, 0).T[places].contiguous(), weights.T[places].contiguous())
+    return NearbyRows(around(order, 0).T[places].contiguous(), weights.T[places].contiguous())
 
 
 def _curve(observations: Tensor) -> Tensor:

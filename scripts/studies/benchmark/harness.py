@@ -13,6 +13,7 @@ from typing import Any
 Figures = dict[str, Any]
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
+IMPORT_PATH = os.pathsep.join(map(str, (ROOT, ROOT / "scripts")))
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 TRAIN = "from pacrl_torch.experiments.cli import main; main()"
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python")
@@ -79,7 +80,7 @@ class Bench:
         return whole | json.loads(output.splitlines()[-1])
 
     def _run(self, command: Sequence[str]) -> tuple[Figures, str]:
-        ours = {"PYTHONPATH": str(ROOT)} if command[0] == sys.executable else {}
+        ours = {"PYTHONPATH": IMPORT_PATH} if command[0] == sys.executable else {}
         with TemporaryFile("w+") as output, TemporaryFile("w+") as faults:
             start = time.perf_counter()
             process = subprocess.Popen(

@@ -6,21 +6,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...bellman.solver import lstd
-from ...bellman.windows import windows
-from ...certificates.result import Result
-from ...data.episodes import find_episodes
-from ...data.transitions import Transitions
-from ...domains import worlds
-from ...domains.base import Domain
-from ...domains.epilepsy_recorded import RecordedEpilepsy
-from ...domains.mountain_car import MountainCar
-from ...domains.priors import source_prior
-from ...evaluation.evaluate import evaluate
-from ...losses.descent import descend
-from ...losses.theorem3 import Theorem3Loss
-from ...models.interpolated import LambdaPosterior
-from ..tables import markdown_table
+from pacrl_torch.bellman.solver import lstd
+from pacrl_torch.bellman.windows import windows
+from pacrl_torch.certificates.result import Result
+from pacrl_torch.data.episodes import find_episodes
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains import worlds
+from pacrl_torch.domains.base import Domain
+from pacrl_torch.domains.epilepsy_recorded import RecordedEpilepsy
+from pacrl_torch.domains.mountain_car import MountainCar
+from pacrl_torch.domains.priors import source_prior
+from pacrl_torch.evaluation.evaluate import evaluate
+from pacrl_torch.experiments.tables import markdown_table
+from pacrl_torch.losses.descent import descend
+from pacrl_torch.losses.theorem3 import Theorem3Loss
+from pacrl_torch.models.interpolated import LambdaPosterior
 
 DELTA = 0.05
 Figures = dict[str, float]

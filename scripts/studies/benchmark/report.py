@@ -11,9 +11,9 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pacrl_torch.experiments.benchmark.harness import Bench, Figures
-from pacrl_torch.experiments.benchmark.rows import DEFAULT_ROWS, ROWS, Row
 from pacrl_torch.experiments.tables import markdown_table
+from studies.benchmark.harness import Bench, Figures
+from studies.benchmark.rows import DEFAULT_ROWS, ROWS, Row
 
 HEADER = ("job", "time", "against", "its time", "ratio", "target", "error", "certificate", "GB")
 BEGIN, END = "<!-- benchmark begins -->", "<!-- benchmark ends -->"

@@ -6,7 +6,8 @@ from statistics import median
 
 from scipy.stats import binomtest
 
-from ..tables import markdown_table
+from pacrl_torch.experiments.tables import markdown_table
+
 from .trial import Case, run_trial
 
 SIGNIFICANCE = 0.001  # small, because the table has many rows

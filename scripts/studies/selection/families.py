@@ -7,23 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.transitions import Transitions
-from ...domains import worlds
-from ...domains.base import Domain
-from ...domains.epilepsy import EpilepsySurrogate
-from ...features.base import FeatureMap, as_features
-from ...features.discrete import OneHot
-from ...features.smooth import FourierFeatures, RadialFeatures
-from ...features.tiles import TileCoding
-from .pools import QFunction, linear_pool, neural_pool, spoiled
-from .worlds import CartPole, Exploring, GustyCar
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains import worlds
+from pacrl_torch.domains.base import Domain
+from pacrl_torch.domains.epilepsy import EpilepsySurrogate
+from pacrl_torch.experiments.selection.exploring import Exploring
+from pacrl_torch.experiments.selection.pools import QFunction, linear_pool
+from pacrl_torch.features.base import FeatureMap, as_features
+from pacrl_torch.features.discrete import OneHot
+from pacrl_torch.features.smooth import FourierFeatures, RadialFeatures
+from pacrl_torch.features.tiles import TileCoding
+
+from .pools import neural_pool, spoiled
+from .worlds import CartPole, GustyCar
 
 TRAINING_ROWS = 10_000
 EPISODE_STEPS = 20
 
 
 @dataclass(frozen=True)
-class Problem:
+class Contest:
     """30 candidates, their domain, the behaviour that is logged and, if any, a fixed policy."""
 
     candidates: dict[str, QFunction]
@@ -40,13 +43,13 @@ def log(behaviour: Domain, rows: int, *, seed: int) -> Transitions:
     return data[:rows]
 
 
-def noisy_grid(seed: int) -> Problem:
+def noisy_grid(seed: int) -> Contest:
     """A 15×15 grid with slippery moves, noisy rewards and two goals."""
     domain = worlds.grid(15, slip=0.3, goals=2, first="uniform", seed=seed)
     return _linear(domain, domain, _planar_bases(domain, tiles=15, tilings=1), seed)
 
 
-def grid_evaluation(seed: int) -> Problem:
+def grid_evaluation(seed: int) -> Contest:
     """A 12×12 grid, where the candidates estimate the values of one stochastic policy."""
     domain = worlds.grid(12, slip=0.2, reward_noise=0.1, first="uniform", seed=seed)
     odds = torch.from_numpy(np.random.default_rng(seed).dirichlet([0.5] * 4, domain.size))
@@ -54,7 +57,7 @@ def grid_evaluation(seed: int) -> Problem:
     return _linear(domain, domain, bases, seed, lambda states: odds[domain.index(states)])
 
 
-def random_mdp(seed: int) -> Problem:
+def random_mdp(seed: int) -> Contest:
     """100 states, 3 actions and 5 successors of each pair; features are random or one-hot."""
     domain = worlds.random_mdp(100, actions=3, branching=5, first="uniform", seed=seed)
     table = torch.from_numpy(np.random.default_rng(seed).standard_normal((100, 90)))
@@ -67,18 +70,18 @@ def random_mdp(seed: int) -> Problem:
     return _linear(domain, domain, bases | {"one-hot": OneHot(100)}, seed)
 
 
-def mountain_car(seed: int, *, wind: float = 0.0) -> Problem:
+def mountain_car(seed: int, *, wind: float = 0.0) -> Contest:
     """Mountain Car, which is deterministic."""
     domain = GustyCar(wind=wind)
     return _linear(domain, Exploring(domain), _planar_bases(domain, tiles=10, tilings=4), seed)
 
 
-def gusty_car(seed: int) -> Problem:
+def gusty_car(seed: int) -> Contest:
     """Mountain Car with gusts of five times the engine's force."""
     return mountain_car(seed, wind=0.005)
 
 
-def epilepsy(seed: int) -> Problem:
+def epilepsy(seed: int) -> Contest:
     """The epilepsy surrogate under randomised stimulation."""
     domain = EpilepsySurrogate()
     bases = {
@@ -90,18 +93,18 @@ def epilepsy(seed: int) -> Problem:
     return _linear(domain, Exploring(domain), bases, seed)
 
 
-def cart_pole(seed: int) -> Problem:
+def cart_pole(seed: int) -> Contest:
     """CartPole, which is deterministic, with checkpoints of Q-networks as candidates."""
     domain = CartPole()
     behaviour = Exploring(domain, epsilon=0.8)
     training = log(behaviour, TRAINING_ROWS, seed=3 * seed)
-    return Problem(
+    return Contest(
         neural_pool(training, gamma=domain.gamma, actions=2, seed=seed), domain, behaviour
     )
 
 
 # The defaults of `select` were tuned on the first five, and fixed before the last two were run.
-FAMILIES: dict[str, Callable[[int], Problem]] = {
+FAMILIES: dict[str, Callable[[int], Contest]] = {
     family.__name__: family
     for family in (
         noisy_grid,
@@ -121,14 +124,14 @@ def _linear(
     bases: dict[str, FeatureMap],
     seed: int,
     policy: Callable[[Tensor], Tensor] | None = None,
-) -> Problem:
+) -> Contest:
     training = log(behaviour, TRAINING_ROWS, seed=3 * seed)
     pool = linear_pool(
         training, bases, gamma=domain.gamma, actions=domain.action_count, policy=policy
     )
     last = list(bases)[-1]
     pool |= spoiled(pool[f"{last}, LSPI"], pool[f"{last}, 20 iterations"])
-    return Problem(pool, domain, behaviour, policy)
+    return Contest(pool, domain, behaviour, policy)
 
 
 def _planar_bases(domain: Domain, *, tiles: int, tilings: int) -> dict[str, FeatureMap]:

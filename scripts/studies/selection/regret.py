@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from scipy.stats import spearmanr
 
-from ...domains.finite import FiniteMDP
-from ...selection.candidates import action_values, call
-from ...selection.select import select
-from ..tables import markdown_table
+from pacrl_torch.domains.finite import FiniteMDP
+from pacrl_torch.experiments.selection.truth import true_bellman_errors
+from pacrl_torch.experiments.tables import markdown_table
+from pacrl_torch.selection.candidates import action_values, call
+from pacrl_torch.selection.select import select
+
 from .families import FAMILIES, log
-from .truth import greedy_return, true_bellman_errors
+from .returns import greedy_return
 
 SIZES = (1_000, 7_000, 50_000)
 METHODS: dict[str, dict[str, Any]] = {

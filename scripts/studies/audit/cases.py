@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...bounds.mixing import forgetting_time
-from ...domains.worlds import ring
+from pacrl_torch.bounds.mixing import forgetting_time
+from pacrl_torch.domains.worlds import ring
+
 from . import worlds
 from .trial import Case, concentrability
 

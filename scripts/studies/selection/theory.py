@@ -6,19 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.transitions import Transitions
-from ...domains import worlds
-from ...domains.finite import FiniteMDP
-from ...features.smooth import FourierFeatures
-from ...selection.candidates import logged_actions
-from ...selection.learners import fitted_q_iteration
-from ...selection.model import model_error_bound
-from ...selection.policies import select_policy
-from ...selection.regressors import LearnerRegressor
-from ...selection.select import select
-from ..tables import markdown_table
+from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains import worlds
+from pacrl_torch.domains.finite import FiniteMDP
+from pacrl_torch.experiments.selection.truth import true_bellman_errors
+from pacrl_torch.experiments.tables import markdown_table
+from pacrl_torch.features.smooth import FourierFeatures
+from pacrl_torch.selection.candidates import logged_actions
+from pacrl_torch.selection.learners import fitted_q_iteration
+from pacrl_torch.selection.model import model_error_bound
+from pacrl_torch.selection.policies import select_policy
+from pacrl_torch.selection.regressors import LearnerRegressor
+from pacrl_torch.selection.select import select
+
 from .families import log
-from .truth import true_bellman_errors
 
 ORDERS = (1, 2, 3, 4, 6, 8, 11)
 

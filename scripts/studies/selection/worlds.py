@@ -1,42 +1,13 @@
-"""Simulators that only the selection studies need, and exploration for any domain."""
+"""Simulators that only the selection studies need."""
 
 import math
 
 import numpy as np
 
-from ...domains.base import Domain, Step
-from ...domains.mountain_car import HIGH, LOW, MountainCar
-from ...features.base import FeatureMap
-from ...features.tiles import TileCoding
-
-
-class Exploring(Domain):
-    """A domain whose policy takes a uniformly random action with probability `epsilon`.
-
-    Control needs logs of every action, which a domain's own policy may never take.
-    """
-
-    def __init__(self, domain: Domain, *, epsilon: float = 0.5) -> None:
-        if not 0 <= epsilon <= 1:
-            raise ValueError(f"exploration must be a probability, not {epsilon}.")
-        self.domain, self.epsilon = domain, epsilon
-        self.gamma, self.low, self.high = domain.gamma, domain.low, domain.high
-        self.action_count, self.terminates = domain.action_count, domain.terminates
-        self.true_value_rollouts = domain.true_value_rollouts
-
-    def start(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        return self.domain.start(count, generator)
-
-    def act(self, states: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        random = generator.integers(self.action_count, size=len(states))
-        explores = generator.random(len(states)) < self.epsilon
-        return np.where(explores, random, self.domain.act(states, generator))
-
-    def step(self, states: np.ndarray, actions: np.ndarray, generator: np.random.Generator) -> Step:
-        return self.domain.step(states, actions, generator)
-
-    def features(self) -> FeatureMap:
-        return self.domain.features()
+from pacrl_torch.domains.base import Domain, Step
+from pacrl_torch.domains.mountain_car import HIGH, LOW, MountainCar
+from pacrl_torch.features.base import FeatureMap
+from pacrl_torch.features.tiles import TileCoding
 
 
 class GustyCar(MountainCar):
