@@ -12,7 +12,7 @@ from ..data.checks import as_numbers
 from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
 from ..features.saveable import Saveable
-from ..io.saving import FilePath, load, save
+from ..io.saving import FilePath, load, save, unused
 from ..models.prior import GaussianPrior
 from ..models.value import TargetPolicy, ValueFunction, state_values
 from .certificate import Certificate
@@ -114,17 +114,13 @@ def load_result(
 
 def load_prior(path: FilePath, features: Function | None = None) -> GaussianPrior:
     """Read a saved prior, or the prior that a saved result gives."""
-    found = load(path, {"features": features, "policy": _unused, "value_function": _unused})
+    found = load(path, {"features": features, "policy": unused, "value_function": unused})
     return _expect(found.as_prior() if isinstance(found, Result) else found, GaussianPrior, path)
 
 
 def load_features(path: FilePath) -> FeatureMap:
     """Read saved features."""
     return _expect(load(path, {}), FeatureMap, path)
-
-
-def _unused(observations: Tensor) -> Tensor:
-    raise AssertionError("A prior never calls a result's policy or value function.")
 
 
 def _expect(found: Any, kind: type, path: FilePath) -> Any:

@@ -1,4 +1,6 @@
+import errno
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,10 @@ def own_features(states):
 
 def rightward(states):
     return torch.ones(len(states), dtype=torch.long)
+
+
+def critic(states):
+    return states[:, 0] / 4
 
 
 @pytest.mark.parametrize(
@@ -61,7 +67,107 @@ def test_a_callable_must_be_passed_again(tmp_path):
     with pytest.raises(ValueError, match=r"as features=\.\.\."):
         pacrl.load_result(tmp_path / "result")
     with pytest.raises(ValueError, match="the same 2 features"):
-        pacrl.load_result(tmp_path / "result", lambda states: states).value(WORLD.states)
+        pacrl.load_result(tmp_path / "result", lambda states: states)
+
+
+@pytest.mark.parametrize(
+    ("role", "original", "other"),
+    [
+        ("features", own_features, lambda states: own_features(states).flip(1)),
+        ("features", own_features, lambda states: own_features(states) * 1.01),
+        ("policy", rightward, lambda states: (states[:, 0] != 3).long()),
+        ("value_function", critic, lambda states: critic(states) + 0.01),
+    ],
+)
+def test_another_callable_of_the_same_width_is_refused(role, original, other, tmp_path):
+    run = pacrl.certify if role == "value_function" else pacrl.evaluate
+    result, path = run(data=DATA, **{role: original}, **OPTIONS), tmp_path / "result"
+    for _ in range(2):  # a result that was loaded and saved again is still checked
+        result.save(path)
+        result = pacrl.load_result(path, **{role: original})
+        with pytest.raises(ValueError, match=f"Pass the original as {role}="):
+            pacrl.load_result(path, **{role: other})
+
+
+def test_a_module_is_known_by_its_weights_in_either_precision(tmp_path):
+    network, path = torch.nn.Linear(1, 3), tmp_path / "result"
+    with torch.no_grad():
+        network.weight[:, 0], network.bias[:] = torch.tensor([0.1, -0.7, 1e-6]), 0.3
+    prior = pacrl.GaussianPrior(torch.zeros(3), std=1.0)
+    loss = pacrl.PACBayesLoss(DATA, network.requires_grad_(False), prior, **OPTIONS)
+    result = loss.certify(pacrl.GaussianPosterior(prior))
+    result.save(path)
+    assert pacrl.load_result(path, network.double()).certificate == result.certificate
+    network.weight[0] += 0.01
+    for read in (pacrl.load_result, pacrl.load_prior):
+        with pytest.raises(ValueError, match="Pass the original as features="):
+            read(path, network)
+
+
+def test_features_of_a_state_and_action_are_probed_on_the_state(tmp_path):
+    states, following = (
+        pacrl.StateAction.pair(part, DATA.actions)
+        for part in (DATA.observations, DATA.next_observations)
+    )
+    pairs = pacrl.Transitions(
+        observations=states,
+        rewards=DATA.rewards,
+        next_observations=following,
+        terminations=torch.ones(len(DATA), dtype=torch.bool),
+    )
+    features = pacrl.StateAction(pacrl.as_features(own_features, WORLD.states), 2)
+    result = pacrl.evaluate(pairs, features, **OPTIONS)
+    result.save(tmp_path / "result")
+    loaded = pacrl.load_result(tmp_path / "result", own_features)
+    assert torch.equal(loaded.value(states), result.value(states))
+    with pytest.raises(ValueError, match="Pass the original"):
+        pacrl.load_result(tmp_path / "result", lambda states: -own_features(states))
+
+
+def test_a_prior_is_checked_on_the_probe_that_it_was_saved_with(tmp_path):
+    prior = pacrl.GaussianPrior([1.0, 2.0], std=1.0, features=own_features)
+    pacrl.save(prior, tmp_path / "prior", probe=WORLD.states)
+    assert pacrl.load_prior(tmp_path / "prior", own_features).mean.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="Pass the original"):
+        pacrl.load_prior(tmp_path / "prior", lambda states: -own_features(states))
+
+
+def test_logged_observations_are_stored_only_for_a_callable(tmp_path):
+    pacrl.evaluate(DATA, pacrl.OneHot(6), **OPTIONS).save(tmp_path / "result")
+    assert pacrl.load_result(tmp_path / "result").probe is None
+
+
+def test_no_flipped_bit_goes_unnoticed(tmp_path):
+    path = tmp_path / "result"
+    pacrl.certify(critic, DATA, **OPTIONS).save(path)
+    whole, places = path.read_bytes(), random.Random(0)
+
+    def saved_again():
+        pacrl.load_result(path, value_function=critic).save(path)
+        return path.read_bytes()
+
+    wanted, refused = saved_again(), 0
+    for place in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << places.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            assert saved_again() == wanted  # such as a 17th digit that gives the same float
+        except ValueError:
+            refused += 1
+    assert refused > 0.99 * len(whole)
+
+
+def test_a_full_disk_names_the_file_and_leaves_the_old_one(tmp_path, monkeypatch):
+    pacrl.save(pacrl.OneHot(2), tmp_path / "features")
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: .*features'"):
+        pacrl.save(pacrl.OneHot(3), tmp_path / "features")
+    assert [pacrl.load_features(path).size for path in tmp_path.iterdir()] == [2]
 
 
 def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -93,3 +199,38 @@ def test_a_version_1_file_still_opens():
     )
     assert json.loads(json.dumps(result.to_dict())) == wanted["result"]
     assert result.as_prior().features.size == 6
+
+
+# Release 0.1.0 wrote these files, and computed what `expected.json` holds.
+RELEASED = json.loads((FIXTURES / "version_1" / "expected.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_every_kind_of_version_1_result_opens_whole_and_saves_again(name, tmp_path):
+    wanted, path = RELEASED[name], FIXTURES / "version_1" / f"{name}.safetensors"
+    for _ in range(2):
+        result = pacrl.load_result(path, own_features, policy=rightward, value_function=critic)
+        values = result.value(wanted["observations"])
+        assert values.tolist() == pytest.approx(wanted["values"], rel=1e-9)
+        record, figures = json.loads(json.dumps(result.to_dict())), dict(wanted["result"])
+        assert figures.pop("certificate").items() <= record["certificate"].items()
+        assert figures.items() <= record.items()
+        if "action_values" in wanted:
+            found = result.action_value(wanted["observations"])
+            torch.testing.assert_close(found, found.new_tensor(wanted["action_values"]))
+        if "weights" in wanted:
+            prior = pacrl.load_prior(path, own_features)
+            sums = [prior.features.size, float(prior.mean.sum()), float(prior.variance().sum())]
+            keys = ("weights", "weight_sum", "variance_sum")
+            assert sums == pytest.approx([wanted[key] for key in keys])
+        result.save(path := tmp_path / "again")
+
+
+def test_version_1_priors_and_features_open():
+    prior = pacrl.load_prior(FIXTURES / "version_1" / "prior.safetensors")
+    assert prior.covariance().flatten().tolist() == pytest.approx([2, 1, 1, 2])
+    for features in (
+        prior.features,
+        pacrl.load_features(FIXTURES / "version_1" / "features.safetensors"),
+    ):
+        assert features([[0, 1]]).tolist() == [[0, 1]]
