@@ -8,6 +8,7 @@ from .certificates.result import load_prior as load_prior
 from .certificates.result import load_result as load_result
 from .data.source import TransitionStream as TransitionStream
 from .data.splits import hold_out as hold_out
+from .data.splits import split as split
 from .data.transitions import Transitions as Transitions
 from .domains.base import Domain as Domain
 from .domains.epilepsy import EpilepsySurrogate as EpilepsySurrogate

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..data.checks import as_numbers
 from ..data.ranges import ReturnRange
 from ..features.base import FeatureMap, call_on
-from ..features.discrete import as_indices
 from ..features.rows import Rows
 from ..features.saveable import Saveable
 from .clipped import clipped_normal
+from .policy import TargetPolicy
 
 
 class ValueFunction(Saveable):
@@ -103,36 +103,6 @@ class TetheredValue(ValueFunction, name="tethered"):
     def __call__(self, observations: Tensor) -> Tensor:
         anchor = self.anchor(observations)
         return self.free(observations).clamp(anchor - self.radius, anchor + self.radius)
-
-
-@dataclass
-class TargetPolicy(Saveable, name="policy"):
-    """A user's policy, which gives (n, actions) probabilities or (n,) actions."""
-
-    policy: Callable[[Tensor], Any]
-    actions: int
-
-    def arguments(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def __call__(self, observations: Tensor) -> Tensor:
-        """(n, actions) probabilities."""
-        with torch.no_grad():
-            chosen = as_numbers(call_on(self.policy, observations), "The output of policy")
-        if chosen.shape in ((len(observations),), (len(observations), 1)) and self.actions > 1:
-            indices = as_indices(chosen, self.actions, "action")
-            return torch.nn.functional.one_hot(indices, self.actions).double()
-        if (
-            chosen.shape != (len(observations), self.actions)
-            or (chosen < 0).any()
-            or ((chosen.sum(1) - 1).abs() > 1e-4).any()
-        ):
-            raise ValueError(
-                f"policy must give one action, or {self.actions} probabilities that add up to 1, "
-                f"for each observation. It gave shape {tuple(chosen.shape)}; apply a softmax to "
-                "logits, and an argmax to action values."
-            )
-        return chosen / chosen.sum(1, keepdim=True)
 
 
 def state_values(function: ValueFunction, policy: TargetPolicy | None, states: Tensor) -> Tensor:

@@ -70,24 +70,6 @@ def call(function: Callable[[Tensor], Any] | Any, observations: Tensor) -> Tenso
     return torch.cat(outputs)
 
 
-def action_probabilities(choices: Tensor, rows: int, actions: int) -> Tensor:
-    """Check a policy's output and return it as (rows, actions) float64 probabilities."""
-    if choices.shape == (rows,):
-        chosen = choices[:, None] == torch.arange(actions, device=choices.device)
-        if not chosen.any(1).all():
-            raise ValueError(f"policy must choose whole numbers from 0 to {actions - 1}.")
-        return chosen.double()
-    if choices.shape != (rows, actions):
-        raise ValueError(
-            f"policy must give ({rows},) actions or ({rows}, {actions}) probabilities, "
-            f"not shape {tuple(choices.shape)}."
-        )
-    choices = choices.double()
-    if not ((choices >= 0).all() and ((choices.sum(1) - 1).abs() < 1e-4).all()):
-        raise ValueError("policy's probabilities must be at least 0 and sum to 1 in each row.")
-    return choices
-
-
 def next_choices(policy: Policy | None, data: Transitions) -> Tensor | None:
     """What the policy does at the next observations; None stands for the greedy action."""
     if policy is None:

@@ -10,7 +10,8 @@ from ..bellman.solver import solve_lstd
 from ..data.checks import as_numbers, check_at_least, check_count, check_gamma
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap, as_features
-from .candidates import Policy, action_probabilities, logged_actions, next_choices
+from ..models.policy import as_probabilities, count_actions
+from .candidates import Policy, logged_actions, next_choices
 from .regression.base import Covariates, Predictor, Regressor
 from .sample import state_values
 
@@ -128,7 +129,7 @@ def lspi(
                 used = group[shares[group] > 0]
                 blocks[action, :, successor] -= rows[used].cross(following[used], shares[used])
         weights = solve_lstd(system, vector, ridge=ridge).view(count, -1).T.contiguous()
-        greedy = action_probabilities((following @ weights).argmax(1), len(data), count)
+        greedy = as_probabilities((following @ weights).argmax(1), len(data), count)
         if policy is not None or torch.equal(greedy, odds):
             break
         odds = greedy
@@ -140,11 +141,11 @@ def _prepare(
 ) -> tuple[Tensor, Tensor, int, Tensor | None]:
     """Each row's discount and action, the number of actions, and the policy's next odds."""
     taken, choices = logged_actions(data), next_choices(policy, data)
-    count = int(taken.max()) + 1
-    if actions is not None and check_count(actions, "actions") < count:
-        raise ValueError(f"actions is {actions}, but the data holds action {count - 1}.")
-    count = actions or (choices.shape[1] if choices is not None and choices.ndim == 2 else count)
-    odds = None if choices is None else action_probabilities(choices, len(data), count)
+    if actions is None:
+        count = count_actions(taken, *([] if choices is None else [choices]))
+    elif (count := check_count(actions, "actions")) <= taken.max():
+        raise ValueError(f"actions is {actions}, but the data holds action {int(taken.max())}.")
+    odds = None if choices is None else as_probabilities(choices, len(data), count)
     return check_gamma(gamma) * (~data.terminations).double(), taken, count, odds
 
 

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..data.transitions import Transitions
+from ..models.policy import TargetPolicy
 from .candidates import logged_actions
 from .regression.base import Covariates, principal_axes, rows_by_code, totals
 from .regression.cells import cell_keys
@@ -27,7 +28,7 @@ class LearntModel:
     """
 
     def __init__(self, data: Transitions) -> None:
-        self.data = data.to("cpu")
+        self.data, self._next_observations = data.to("cpu"), data.next_observations
         states, actions = as_vectors(self.data.observations), logged_actions(self.data)
         self._project = principal_axes(states, 8)
         self._keys, cells = cell_keys(Covariates(states, actions)).unique(return_inverse=True)
@@ -40,18 +41,16 @@ class LearntModel:
             for action, members in rows_by_code(owners).items()
         }
 
-    def value(self, first: Tensor, first_odds: Tensor, next_odds: Tensor, *, gamma: float) -> float:
-        """A policy's mean value at `first`, from its odds there and at the next observations."""
-        data = self.data
-        onward = self._successors(
-            data.next_observations, next_odds.cpu() * ~data.terminations[:, None]
-        )
+    def value(self, first: Tensor, policy: TargetPolicy, *, gamma: float) -> float:
+        """A policy's mean value at the states `first`."""
+        data, next_odds = self.data, policy(self._next_observations).cpu()
+        onward = self._successors(data.next_observations, next_odds * ~data.terminations[:, None])
         system = eye_array(len(self._keys)) - gamma * (self._mean_by_cell @ onward)
         rewards = self._mean_by_cell @ data.rewards.numpy()
         q_values, failed = gmres(system, rewards, rtol=1e-10, restart=100, maxiter=100)
         if failed:
             raise ValueError("A policy's value in the model does not converge. Lower gamma.")
-        return float((self._successors(first.cpu(), first_odds.cpu()) @ q_values).mean())
+        return float((self._successors(first.cpu(), policy(first).cpu()) @ q_values).mean())
 
     def _successors(self, observations: Tensor, odds: Tensor) -> csr_array:
         """(n, cells) the probability that each logged pair stands in for the policy's move."""

@@ -10,11 +10,13 @@ from torch import Tensor
 from ..certificates.certificate import Certificate
 from ..data.checks import as_numbers, check_delta, check_gamma
 from ..data.episodes import find_episodes
-from ..data.splits import FEWEST_BLOCKS, hold_out
+from ..data.splits import FEWEST_STRETCHES, hold_out
 from ..data.transitions import Transitions
 from ..evaluation.certify import certify
+from ..features.base import evaluation_copy
+from ..models.policy import TargetPolicy, count_actions
 from .bases import feature_ladder
-from .candidates import action_probabilities, call, logged_actions
+from .candidates import call, logged_actions
 from .learners import MAX_UNKNOWNS, Features, lspi
 from .model import LearntModel
 from .pool import Pool
@@ -111,33 +113,28 @@ def select_policy(
         raise ValueError(f"Pass first_states, since {episodes.unknown}.")
     given = None if first_states is None else as_numbers(first_states, "first_states")
     first = episodes.data.observations[episodes.starts] if given is None else given
-    outputs = [call(policy, first) for policy in pool.drawn]
-    actions = max(
-        [int(logged_actions(data).max()) + 1, *(x.shape[-1] for x in outputs if x.ndim > 1)]
-    )
-    first_odds = [action_probabilities(output, len(first), actions) for output in outputs]
+    actions = count_actions(logged_actions(data), *(call(policy, first) for policy in pool.drawn))
+    targets = [TargetPolicy(evaluation_copy(policy), actions) for policy in pool.drawn]
 
     if method == "model":
-        model, values = LearntModel(data), []
-        for policy, odds in zip(pool.drawn, first_odds, strict=True):
-            onward = action_probabilities(call(policy, data.next_observations), len(data), actions)
-            values.append(model.value(first, odds, onward, gamma=gamma))
+        model = LearntModel(data)
+        values = [model.value(first, target, gamma=gamma) for target in targets]
         estimates = torch.tensor(values, dtype=torch.float64)
         return PolicyChoice(pool.names, estimates, [], [], "a learnt model proves nothing")
 
     reason = None
     if concentrability is None or (reward_range is None and return_range is None):
         reason = "they need reward_range= and concentrability=, which you declare"
-    elif given is not None or len(episodes.units.unique()) < FEWEST_BLOCKS:
-        reason = f"they need {FEWEST_BLOCKS} or more episodes, and the logged first states"
+    elif given is not None or len(episodes.units.unique()) < FEWEST_STRETCHES:
+        reason = f"they need {FEWEST_STRETCHES} or more episodes, and the logged first states"
     training, held = hold_out(data, seed=seed)
     bases = _named_features(features, training, actions, seed)
     means, chosen, certificates = [], [], []
-    for policy, odds in zip(pool.drawn, first_odds, strict=True):
-        options: dict[str, Any] = {"gamma": gamma, "policy": policy}
+    for target in targets:
+        options: dict[str, Any] = {"gamma": gamma, "policy": target}
         fits = {name: lspi(training, f, actions=actions, **options) for name, f in bases.items()}
         choice = select(fits, held, seed=seed, **options)
-        means.append(state_values(choice.candidate(first), odds).mean())
+        means.append(state_values(choice.candidate(first), target(first)).mean())
         chosen.append(choice.name)
         if reason is None:
             options |= {"reward_range": reward_range, "return_range": return_range, "seed": seed}

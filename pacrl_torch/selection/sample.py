@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
+from ..models.policy import as_probabilities
 from .candidates import (
     Candidate,
     Policy,
-    action_probabilities,
     action_values,
     chain_ends,
     logged_actions,
@@ -116,8 +116,7 @@ def measure(
     failures: dict[int, str] = {}
     if choices is not None:
         # Checked before any candidate runs, so that none is blamed for the policy's fault.
-        width = choices.shape[-1] if choices.ndim == 2 else int(choices.nan_to_num().max()) + 1
-        action_probabilities(choices, len(data), max(width, needed))
+        _check_policy(choices, len(data), needed)
     for position, candidate in enumerate(candidates):
         try:
             current, following = action_values(candidate, data, unchained)
@@ -126,7 +125,7 @@ def measure(
                 logged = "no actions" if data.actions is None else f"{needed} actions"
                 raise ValueError(f"it gave {width} values a state, and the data has {logged}")
             if choices is not None and width not in odds:
-                odds[width] = action_probabilities(choices, len(data), width)
+                odds[width] = as_probabilities(choices, len(data), width)
             if limits is not None:
                 current, following = current.clamp(*limits), following.clamp(*limits)
             value = current.gather(1, actions[:, None])[:, 0].double()
@@ -154,6 +153,17 @@ def state_values(q_values: Tensor, odds: Tensor | None) -> Tensor:
     if odds is None:
         return q_values.amax(1).double()
     return (q_values * odds).masked_fill_(odds == 0, 0).sum(1)
+
+
+def _check_policy(choices: Tensor, rows: int, logged: int) -> None:
+    """Refuse a policy's output that would suit no number of actions."""
+    if choices.shape in ((rows,), (rows, 1)):
+        codes = choices.unique()
+        as_probabilities(
+            codes, len(codes), int(codes.double().nan_to_num().max().clamp(0, 2**24)) + 1
+        )
+    else:
+        as_probabilities(choices, rows, max((*choices.shape[1:], logged)))
 
 
 def _odd_widths(widths: dict[int, int]) -> dict[int, str]:

@@ -229,7 +229,7 @@ def test_hold_out_keeps_episodes_whole(world):
         ({"reward_range": (0, 0.1)}, "outside reward_range"),
         ({"regressor": "ridge"}, "fit"),
         ({"regressor": [pacrl.Ridge()]}, "lists 1 for 5"),
-        ({"policy": lambda s: torch.ones(len(s), 3)}, "sum to 1"),
+        ({"policy": lambda s: torch.ones(len(s), 3)}, "add up to 1"),
         ({"policy": lambda s: torch.full((len(s),), 0.5)}, "whole numbers"),
         ({"max_candidates": 10**6}, "at most 1,000"),
         ({"candidates": []}, "none was given"),

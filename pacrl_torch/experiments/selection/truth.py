@@ -9,7 +9,8 @@ from torch import Tensor
 from ...data.transitions import Transitions
 from ...domains.base import Domain
 from ...domains.finite import FiniteMDP
-from ...selection.candidates import Candidate, Policy, action_probabilities, call, logged_actions
+from ...models.policy import TargetPolicy
+from ...selection.candidates import Candidate, Policy, call, logged_actions
 from ...selection.sample import state_values
 
 NEXT_STATES = 16
@@ -33,7 +34,7 @@ def true_bellman_errors(
     def best(q_values: Tensor, states: Tensor) -> Tensor:
         if policy is None:
             return state_values(q_values, None)
-        return state_values(q_values, action_probabilities(call(policy, states), *q_values.shape))
+        return state_values(q_values, TargetPolicy(policy, q_values.shape[1])(states))
 
     if isinstance(domain, FiniteMDP):
         tables = [call(candidate, domain.states) for candidate in candidates]
