@@ -1,8 +1,10 @@
 """`collect`: from a Gymnasium environment to transitions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
+from enum import Enum
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +13,7 @@ import torch
 
 from ..data.checks import check_count
 from ..data.transitions import Transitions
+from .columns import natural
 
 if TYPE_CHECKING:
     from gymnasium import Env, Space
@@ -55,7 +58,9 @@ def collect(
         seed: of the environment and of the default policy.
 
     Returns:
-        Transitions with episode ids. Tuple and dictionary observations are joined into one vector.
+        Transitions with episode ids. Tuples and dictionaries are joined into one vector, keys in
+        the order in which `load` reads Minari: sorted, with x2 before x10. A `OneOf` value becomes
+        its index and its numbers, padded with zeros.
 
     Example:
         >>> data = collect("CartPole-v1", lambda observation: 0, episodes=3, max_steps=5)
@@ -67,10 +72,15 @@ def collect(
     check_count(episodes, "episodes")
     if max_steps is not None:
         check_count(max_steps, "max_steps")
-    with closing(make_environment(env)) if isinstance(env, str) else nullcontext(env) as running:
-        walk = _walk_vector if isinstance(running, gymnasium.vector.VectorEnv) else _walk_single
-        act = _actor(policy, running.action_space, seed)
-        steps = sorted(walk(running, act, episodes, max_steps, seed), key=itemgetter(0))
+    with ExitStack() as stack:
+        if isinstance(env, str):
+            env = stack.enter_context(closing(make_environment(env)))
+        walk = _walk_single
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            stack.enter_context(_keeping_final_observations(env, seed))
+            walk = _walk_vector
+        act = _actor(policy, env.action_space, seed)
+        steps = sorted(walk(env, act, episodes, max_steps, seed), key=itemgetter(0))
     columns = map(np.array, zip(*steps, strict=True))
     return Transitions(**dict(zip(Step._fields, columns, strict=True)))
 
@@ -102,13 +112,77 @@ def _actor(policy: Policy | None, space: "Space", seed: int) -> Policy:
 
 def _flat(value: Any, space: "Space") -> np.ndarray:
     """A copy of one observation or action as an array. Discrete values stay integers."""
-    parts = getattr(space, "spaces", None)
-    if parts is None:
-        if space.shape is None:
-            raise ValueError(f"{space} has no fixed shape: wrap the environment to give it one.")
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.OneOf):
+        index, chosen = value
+        part = _flat(chosen, space[index]).reshape(-1)
+        return np.concatenate([[index], np.pad(part, (0, _size(space) - 1 - len(part)))])
+    if isinstance(space, spaces.Dict):
+        keys: Iterable[Any] = sorted(space.spaces, key=lambda key: natural(str(key)))
+    elif isinstance(space, spaces.Tuple):
+        keys = range(len(space))
+    elif space.shape is None:
+        raise ValueError(f"{space} has no fixed shape: wrap the environment to give it one.")
+    else:
         return np.array(value, dtype=space.dtype).reshape(space.shape)
-    keys = parts if isinstance(parts, dict) else range(len(parts))
-    return np.concatenate([_flat(value[key], parts[key]).reshape(-1) for key in keys])
+    return np.concatenate([_flat(value[key], space[key]).reshape(-1) for key in keys])
+
+
+def _size(space: "Space") -> int:
+    """How many numbers `_flat` gives. A `OneOf` takes an index and room for its widest choice."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.OneOf):
+        return 1 + max(map(_size, space.spaces))
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(_size, space.values() if isinstance(space, spaces.Dict) else space))
+    return math.prod(space.shape or ())
+
+
+def _autoreset_mode(env: "VectorEnv") -> str:
+    """An instance's own mode comes first: Gymnasium 1.1 and 1.2 share `metadata` among them."""
+    mode = (env.metadata | vars(env.unwrapped)).get("autoreset_mode", "NextStep")
+    return mode.value if isinstance(mode, Enum) else mode
+
+
+@contextmanager
+def _keeping_final_observations(env: "VectorEnv", seed: int) -> Iterator[None]:
+    """Same-step autoreset passes on a final observation uncopied, after the reset.
+
+    An environment that resets its array in place has overwritten it by then. Copies in this
+    process are wrapped to prevent that. Those in other processes cannot be, so a spare is tried.
+    """
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+    from gymnasium.wrappers import TransformObservation
+
+    base, same_step = env.unwrapped, _autoreset_mode(env) == "SameStep"
+    if same_step and isinstance(base, AsyncVectorEnv):
+        with closing(base.env_fns[0]()) as spare:
+            _require_no_overwriting(spare, seed)
+    with ExitStack() as restore:
+        if same_step and isinstance(base, SyncVectorEnv):
+            restore.callback(setattr, base, "envs", base.envs)
+            base.envs = [TransformObservation(each, deepcopy, None) for each in base.envs]
+        yield
+
+
+def _require_no_overwriting(env: "Env", seed: int) -> None:
+    act = _actor(None, env.action_space, seed)
+    observation, _ = env.reset(seed=seed)
+    for steps in (1, 2, 4, 8, 16, 32):
+        for _ in range(steps):
+            observation, _, terminated, truncated, _ = env.step(act(observation))
+            if terminated or truncated:
+                break
+        kept = _flat(observation, env.observation_space)
+        env.reset()
+        if not np.array_equal(kept, _flat(observation, env.observation_space), equal_nan=True):
+            raise ValueError(
+                "The environment's reset overwrites its last observation, so same-step autoreset "
+                "loses it. Pass autoreset_mode='NextStep' to the vector environment, or return a "
+                "copy from step."
+            )
 
 
 def _is_cut(length: int, max_steps: int | None) -> bool:
@@ -146,8 +220,7 @@ def _walk_vector(
     def split(batch: Any, space: "Space", single: "Space") -> list[np.ndarray]:
         return [_flat(value, single) for value in iterate(space, batch)]
 
-    mode = env.metadata.get("autoreset_mode", "NextStep")
-    mode = getattr(mode, "value", mode)
+    mode = _autoreset_mode(env)
     spaces = env.observation_space, env.single_observation_space
     copies = env.num_envs
     current, lengths = np.arange(copies), np.zeros(copies, dtype=int)
@@ -164,6 +237,13 @@ def _walk_vector(
         observations, rewards, terminations, truncations, info = env.step(actions)
         there = split(observations, *spaces)
         ended = np.logical_or(terminations, truncations)
+        if ended.any() and "final_obs" in info:
+            mode = "SameStep"
+        elif ended.any() and mode == "SameStep":
+            raise ValueError(
+                "Same-step autoreset must give info['final_obs']. Remove the wrapper that hides "
+                "it, or pass autoreset_mode='NextStep' to the vector environment."
+            )
         for copy in np.flatnonzero(wanted & ~idle & ~resetting):
             if mode == "SameStep" and ended[copy]:
                 there[copy] = _flat(info["final_obs"][copy], spaces[1])

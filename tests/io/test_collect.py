@@ -1,5 +1,8 @@
 """`collect` against an environment whose every transition can be checked."""
 
+from contextlib import closing
+from copy import deepcopy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -13,14 +16,17 @@ MODES = list(getattr(gymnasium.vector, "AutoresetMode", [None]))
 
 
 class Countdown(gymnasium.Env):
-    """Counts down from 1..6 and terminates at 0. It reuses its observation's array."""
+    """Counts down from 1..6 and terminates at 0. It keeps one array for good."""
 
     observation_space = spaces.Dict(left=spaces.Box(0, 9, (1,)), time=spaces.Discrete(9))
     action_space = spaces.Discrete(2)
 
+    def __init__(self):
+        self.left = np.zeros(1, dtype=np.float32)
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.left, self.time = self.np_random.integers(1, 7, 1).astype(np.float32), 0
+        self.left[:], self.time = self.np_random.integers(1, 7), 0
         return {"left": self.left, "time": 0}, {}
 
     def step(self, action):
@@ -39,6 +45,8 @@ def vector(mode):
 @pytest.mark.parametrize("mode", ["single", *MODES])
 def test_rows_are_true_transitions_of_whole_episodes(mode, max_steps):
     env = Countdown() if mode == "single" else vector(mode)
+    if mode in MODES:  # In Gymnasium 1.1 and 1.2 a later environment overwrites this.
+        env.metadata = {"autoreset_mode": MODES[MODES.index(mode) - 1] or "NextStep"}
     data = pacrl.collect(env, episodes=40, max_steps=max_steps)
     episodes = find_episodes(data)
     first = data.observations[episodes.starts]
@@ -49,6 +57,41 @@ def test_rows_are_true_transitions_of_whole_episodes(mode, max_steps):
     assert torch.equal(data.rewards, 10.0 + data.actions.double())
     assert torch.equal(data.terminations, data.next_observations[:, 0] == 0)
     assert (data.terminations | data.truncations).nonzero()[:, 0].equal(episodes.ends)
+
+
+@pytest.mark.skipif(MODES == [None], reason="Gymnasium 1.0 has one autoreset mode")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_final_observation_that_another_process_overwrites_is_refused():
+    def copying():
+        return gymnasium.wrappers.TransformObservation(Countdown(), deepcopy, None)
+
+    def collect(make):
+        with closing(gymnasium.vector.AsyncVectorEnv([make], autoreset_mode="SameStep")) as env:
+            return pacrl.collect(env, episodes=9)
+
+    with pytest.raises(ValueError, match="autoreset_mode='NextStep'"):
+        collect(Countdown)
+    data = collect(copying)
+    assert (data.next_observations - data.observations == torch.tensor([-1, 1])).all()
+
+
+class Either(gymnasium.Env):
+    observation_space = spaces.OneOf([spaces.Discrete(9), spaces.Box(0, 9, (2,))])
+    action_space = spaces.OneOf([spaces.Discrete(1, start=3)])
+
+    def reset(self, *, seed=None, options=None):
+        return (0, 7), {}
+
+    def step(self, action):
+        return (1, np.array([0.5, 2], dtype=np.float32)), 0.0, False, True, {}
+
+
+@pytest.mark.parametrize("env", [Either(), gymnasium.vector.SyncVectorEnv([Either] * 2)])
+def test_one_of_several_spaces_gives_its_index_and_padded_numbers(env):
+    data = pacrl.collect(env, episodes=2)
+    assert data.observations.tolist() == [[0, 7, 0]] * 2
+    assert data.next_observations.tolist() == [[1, 0.5, 2]] * 2
+    assert data.actions.tolist() == [[0, 3]] * 2
 
 
 def test_many_copies_do_not_favour_short_episodes():
