@@ -129,7 +129,7 @@ def _open(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]
             if suffix in CSV:
                 yield tables.read_csv(database, path, options.columns, encoding)
             elif suffix in JSON:
-                yield tables.read_json(database, path)
+                yield tables.read_json(database, path, options.columns)
             else:
                 yield parquet.read_parquet(database, paths)
     else:

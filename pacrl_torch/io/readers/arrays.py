@@ -1,37 +1,43 @@
-"""NumPy archives, and the HDF5 files of D4RL, d3rlpy and Minari."""
+"""NumPy archives, and the HDF5 files of D4RL, d3rlpy, Minari and robomimic."""
 
 import itertools
 import re
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..columns import natural
-from .base import Column, Sheet, array_column, array_sheet, require
-from .episodic import Episode, episodic_sheet
+from ..columns import NAMES, key, natural
+from .base import Column, Sheet, array_column, array_sheet, intact, require
+from .episodic import MINARI_FIELDS, Episode, episodic_sheet, require_episodes
 
 
 @contextmanager
 def open_npz(path: Path) -> Iterator[Sheet]:
     """Open an archive with one array for each field. Nothing is unpickled."""
-    if not zipfile.is_zipfile(path):
-        raise ValueError("This is not a complete .npz archive: write it again with numpy.savez.")
-    with np.load(path, allow_pickle=False) as archive:
+    with path.open("rb") as file:
+        with intact(".npz archive"):
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
 
         def read(name: str, verbatim: bool) -> Column:
-            try:
-                values = archive[name]
-            except (ValueError, zipfile.BadZipFile) as error:
-                raise ValueError(
-                    f"{name!r} is damaged or holds Python objects, which are never unpickled "
-                    f"({error}). Save plain arrays with one entry for each row."
-                ) from None
+            with intact(".npz archive"), archive.zip.open(f"{name}.npy") as member:
+                try:
+                    values = np.lib.format.read_array(member, allow_pickle=False)
+                except ValueError as error:
+                    raise ValueError(
+                        f"{name!r} is damaged or holds Python objects, which are never unpickled "
+                        f"({error}). Save plain arrays with one entry for each row."
+                    ) from None
+                if member.read(1):  # Only at the end is the checksum verified.
+                    raise EOFError(f"{name!r} is longer than its header says")
             return array_column(name, values)
 
+        with intact(".npz archive"):
+            for entry in archive.zip.infolist():  # A damaged name would hide its field.
+                archive.zip.open(entry).close()
         yield Sheet("NumPy", list(archive), read)
 
 
@@ -39,27 +45,71 @@ def open_npz(path: Path) -> Iterator[Sheet]:
 def open_hdf5(path: Path) -> Iterator[Sheet]:
     """Open any of the HDF5 layouts."""
     h5py = require("h5py", "hdf5")
-    try:
+    with intact("HDF5 file"):
         file = h5py.File(path, "r")
-    except OSError as error:
-        raise ValueError(f"This is not a complete HDF5 file ({error}): copy it again.") from None
     with file:
-        if "num_episodes" in file and "columns" in file:
-            yield episodic_sheet("d3rlpy 2", _d3rlpy_episodes(file))
-        elif "episode_terminals" in file:
-            yield _d3rlpy_1(file)
-        elif any(re.fullmatch(r"episode_\d+", name) for name in file):
-            yield episodic_sheet("Minari", _minari_episodes(file))
-        else:
-            datasets = dict(_datasets(file, ""))
-            yield Sheet(
-                "HDF5", list(datasets), lambda name, _: array_column(name, _fetch(datasets[name]))
-            )
+        with intact("HDF5 file"):
+            sheet = _hdf5_sheet(file)
+        yield replace(sheet, read=intact("HDF5 file")(sheet.read))
+
+
+def _hdf5_sheet(file: Any) -> Sheet:
+    if "num_episodes" in file and "columns" in file:
+        return episodic_sheet("d3rlpy 2", _d3rlpy_episodes(file))
+    if "episode_terminals" in file:
+        return _d3rlpy_1(file)
+    if any(re.fullmatch(r"episode_\d+", name) for name in file):
+        return episodic_sheet("Minari", _minari_episodes(file))
+    for parent in (file, *(child for child in file.values() if isinstance(child, Mapping))):
+        if groups := _episode_groups(parent):
+            return _group_sheet(parent, groups)
+    datasets = dict(_datasets(file, ""))
+    return Sheet("HDF5", list(datasets), lambda name, _: array_column(name, _fetch(datasets[name])))
+
+
+def _episode_groups(parent: Any) -> list[str]:
+    """The children of `parent`, if all are numbered groups of one kind, such as demo_0, demo_1."""
+    stems = {re.sub(r"\d+$", "#", name) for name in parent}
+    if len(stems) == 1 and stems.pop().endswith("#"):
+        names = sorted(parent, key=natural)
+        first = parent[names[0]]
+        if isinstance(first, Mapping) and any(key(name) in NAMES["rewards"] for name in first):
+            return names
+    return []
+
+
+def _group_sheet(parent: Any, groups: list[str]) -> Sheet:
+    """One group for each episode, as in robomimic. Only the columns that are used are fetched."""
+    first = parent[groups[0]]
+    paths = {name: data.name[len(first.name) + 1 :] for name, data in _datasets(first, "")}
+    rewards = next(name for name in first if key(name) in NAMES["rewards"])
+
+    def dataset(group: str, path: str) -> Any:
+        if path not in parent[group]:
+            raise ValueError(f"{group!r} lacks {path!r}: give every episode the same arrays.")
+        return parent[group][path]
+
+    steps = [len(dataset(group, rewards)) for group in groups]
+
+    def read(name: str, verbatim: bool) -> Column:
+        if name not in paths:
+            return array_column(name, np.repeat(np.arange(len(groups)), steps))
+        parts = [_fetch(dataset(group, paths[name])) for group in groups]
+        for group, part, count in zip(groups, parts, steps, strict=True):
+            if part.shape[:1] != (count,):
+                raise ValueError(
+                    f"{group!r} has {count} rewards, but its {name!r} has the shape {part.shape}. "
+                    "Store one entry a step, with final observations in an array `next_obs`."
+                )
+        return array_column(name, np.concatenate(parts))
+
+    note = f"Each group of {parent.name!r} is an episode."
+    return Sheet("HDF5", list(dict.fromkeys([*paths, "episode_ids"])), read, notes=[note])
 
 
 def _datasets(node: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The datasets at or below `node`, in natural order, named like `observations.goal`."""
-    if not hasattr(node, "keys"):
+    if not isinstance(node, Mapping):
         yield name, node
         return
     for child in sorted(node, key=natural):
@@ -76,10 +126,12 @@ def _fetch(dataset: Any) -> np.ndarray:
 
 def _minari_episodes(file: Any) -> Iterator[Episode]:
     numbers = sorted(int(name[8:]) for name in file if re.fullmatch(r"episode_\d+", name))
+    if (path := Path(file.filename)).name == "main_data.hdf5":
+        require_episodes(path.parent, numbers)
     for number in numbers:
         group = file[f"episode_{number}"]
-        fields = ("observations", "actions", "rewards", "terminations", "truncations")
-        found = (pair for name in fields if name in group for pair in _datasets(group[name], name))
+        fields = [name for name in MINARI_FIELDS if name in group]
+        found = (pair for name in fields for pair in _datasets(group[name], name))
         yield Episode(number, {name: _fetch(dataset) for name, dataset in found})
 
 

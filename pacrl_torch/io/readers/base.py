@@ -1,7 +1,8 @@
 """What every reader gives: named columns of equal length."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
@@ -60,6 +61,19 @@ def array_sheet(format: str, arrays: Mapping[str, np.ndarray], *notes: str) -> S
     return Sheet(
         format, list(arrays), lambda name, _: array_column(name, arrays[name]), notes=list(notes)
     )
+
+
+@contextmanager
+def intact(kind: str) -> Iterator[None]:
+    """Around a library's reading of a file, which fails in many ways when the file is damaged."""
+    try:
+        yield
+    except (ValueError, PermissionError):
+        raise
+    except MemoryError as error:
+        raise ValueError(f"This {kind} is damaged, or too large for memory ({error}).") from None
+    except Exception as error:
+        raise ValueError(f"This is not a complete {kind} ({error}): copy it again.") from error
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,13 +1,16 @@
 """Files that are stored episode by episode, and Minari's folders."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import Sheet, array_sheet, require
+from ..columns import natural
+from .base import Sheet, array_sheet, intact, require
+
+MINARI_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 class Episode(NamedTuple):
@@ -23,7 +26,8 @@ def episodic_sheet(format: str, episodes: Iterable[Episode]) -> Sheet:
     for number, arrays in episodes:
         if "rewards" not in arrays:
             raise ValueError(f"Episode {number} has no rewards: write the dataset again.")
-        steps = len(arrays["rewards"])
+        if not (steps := len(arrays["rewards"])):
+            continue
         columns = {"episode_ids": np.full(steps, number)}
         for name, values in arrays.items():
             if name.startswith("observations") and len(values) == steps + 1:
@@ -35,13 +39,32 @@ def episodic_sheet(format: str, episodes: Iterable[Episode]) -> Sheet:
                     f"Episode {number} has {steps} rewards but {len(values)} of {name!r}: "
                     "write the dataset again."
                 )
-        if parts and columns.keys() != parts.keys():
-            raise ValueError(f"Episode {number} is not laid out like the first: write it again.")
+        if parts and (odd := columns.keys() ^ parts.keys()):
+            lacking = parts["episode_ids"][0][0] if odd <= columns.keys() else number
+            final = all(name.startswith("next_") for name in odd)
+            what = "its final observation" if final else ", ".join(map(repr, sorted(odd)))
+            raise ValueError(
+                f"Episode {lacking} lacks {what}, which others have. Write the dataset again, with "
+                "the same arrays in each episode and one more observation than rewards."
+            )
         for name, values in columns.items():
             parts.setdefault(name, []).append(values)
     if not parts:
         raise ValueError("The dataset is empty: it needs at least one episode.")
-    return array_sheet(format, {name: np.concatenate(values) for name, values in parts.items()})
+    table = {name: np.concatenate(values) for name, values in parts.items()}
+    notes = []
+    for field in ("observations", "next_observations", "actions"):
+        names = [name for name in table if name.startswith(f"{field}.")]
+        numbered = [name for name in names if name.removeprefix(f"{field}.").isdigit()]
+        # Columns are recognised as a whole if all are numbered or, for observations, none is.
+        if numbered == names or not (numbered or field == "actions"):
+            continue
+        if numbered:
+            table |= {f"{field}.{index}": table.pop(name) for index, name in enumerate(names)}
+        else:
+            table |= {f"{field}_{index}": table[name] for index, name in enumerate(names)}
+        notes.append(f"The {field} are numbered in this order: {', '.join(names)}.")
+    return array_sheet(format, table, *notes)
 
 
 def minari_folder(path: Path) -> Path | None:
@@ -62,25 +85,46 @@ def minari_metadata(folder: Path) -> dict[str, Any]:
 
 
 def arrow_episodes(folder: Path) -> Iterator[Episode]:
-    """The episodes of Minari's Arrow and Parquet storage, whose last row is padding."""
+    """The episodes of Minari's Arrow and Parquet storage, which pads them to N + 1 rows."""
     metadata = minari_metadata(folder)
     dataset = require("pyarrow.dataset", "arrow")
     numbers = sorted(int(child.name) for child in folder.iterdir() if child.name.isdigit())
+    require_episodes(folder, numbers)
     for number in numbers:
-        table = dataset.dataset(
-            folder / str(number),
-            format=metadata.get("data_format", "arrow"),
-            ignore_prefixes=["_", ".", "metadata.json"],
-        ).to_table(["observations", "actions", "rewards", "terminations", "truncations"])
-        while any(field.type.num_fields and hasattr(field.type, "names") for field in table.schema):
-            table = table.flatten()
+        with intact("Minari dataset"):
+            table = dataset.dataset(
+                folder / str(number),
+                format=metadata.get("data_format", "arrow"),
+                ignore_prefixes=["_", ".", "metadata.json"],
+            ).to_table(list(MINARI_FIELDS))
+        steps = minari_metadata(folder / str(number)).get("total_steps", len(table) - 1)
+        if len(table) - steps not in (0, 1):
+            raise ValueError(f"Episode {number} has lost some of its {steps} steps: copy it again.")
         arrays = {}
-        for name in sorted(table.column_names):
-            values = table[name].to_numpy()
-            values = values if name.startswith("observations") else values[:-1]
-            nested = values.dtype.kind == "O" and isinstance(values[0], np.ndarray)
-            arrays[name] = np.stack(values) if nested else values
+        for field in MINARI_FIELDS:
+            for name, column in _arrow_leaves(field, table[field].combine_chunks()):
+                values = column[: None if field == "observations" else steps].to_numpy(False)
+                nested = values.dtype.kind == "O" and steps and isinstance(values[0], np.ndarray)
+                arrays[name] = np.stack(values) if nested else values
         yield Episode(number, arrays)
+
+
+def require_episodes(folder: Path, numbers: Sequence[int]) -> None:
+    """Refuse a Minari dataset that has fewer episodes than its metadata counts."""
+    if len(numbers) < (total := minari_metadata(folder).get("total_episodes", 0)):
+        raise ValueError(
+            f"metadata.json counts {total:,} episodes, but {len(numbers):,} are stored. Copy the "
+            "dataset again or, if some were removed on purpose, correct its total_episodes."
+        )
+
+
+def _arrow_leaves(name: str, column: Any) -> Iterator[tuple[str, Any]]:
+    """The parts of a tuple or dictionary in natural order, as in HDF5 and `collect`."""
+    if not require("pyarrow.types", "arrow").is_struct(column.type):
+        yield name, column
+        return
+    for label in sorted((child.name for child in column.type), key=natural):
+        yield from _arrow_leaves(f"{name}.{label}", column.field(label))
 
 
 def _has_images(space: Any) -> bool:

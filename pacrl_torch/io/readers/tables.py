@@ -3,12 +3,8 @@
 Paths and the names in a file reach SQL only as bound parameters or quoted identifiers.
 """
 
-import csv
 import glob
-import gzip
-import itertools
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +15,10 @@ import duckdb
 import numpy as np
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
-from ..columns import ColumnMap, count_known
+from ..columns import ColumnMap, match_columns
 from .base import Column, Sheet
+from .lines import Header, holds_rows, require_whole_json, split_off_header
 
-Header = tuple[int, str, list[str]]  # the lines above it, the separator and the column names
-SEPARATORS = ",;\t|"
-MAX_TITLE_LINES = 100
 NUMERIC_TYPES = re.compile(r"boolean|u?(tiny|small|big)?int(eger)?|float|double")
 # 1.234 may be a thousand and more: `cells` decides, with the rest of the file in view.
 GROUPED = r"[-+]?[1-9]\d{0,2}\.\d{3}"
@@ -76,15 +70,52 @@ def leaves(relation: DuckDBPyRelation) -> dict[str, str]:
     return found
 
 
-def read_json(database: DuckDBPyConnection, path: Path) -> Sheet:
-    """Open JSON Lines, or a JSON array, with one object for each row."""
+def read_json(database: DuckDBPyConnection, path: Path, mapping: ColumnMap) -> Sheet:
+    """Open JSON Lines, or a JSON array, with one object for each row or each batch of rows."""
+    require_whole_json(path)
     database.execute(
-        "CREATE TABLE logs AS FROM read_json(?, records = true, sample_size = -1,"
+        "CREATE TABLE logs AS FROM read_json(?, records = true, sample_size = -1, compression = ?,"
         " hive_partitioning = false, map_inference_threshold = -1, field_appearance_threshold = 0)",
-        [literal_path(path)],
+        [literal_path(path), "gzip" if path.suffix.lower() == ".gz" else "uncompressed"],
     )
     table = database.table("logs")
-    return typed_sheet("JSON Lines", table, leaves(table))
+    columns = leaves(table)
+    kinds = dict(zip(columns, table.project(", ".join(columns.values())).types, strict=True))
+    fields = match_columns(list(columns), mapping)
+    if kinds[rewards := fields["rewards"][0]].id == "list":
+        steps = f"coalesce(len({columns[rewards]}), 1)"
+        packed = kinds[fields["observations"][0]].id == "varchar"
+        if packed or table.filter(f"{steps} <> 1").limit(1).fetchall():
+            if len(table) > 1 and not fields.keys() & {"episode_ids", "next_observations"}:
+                raise ValueError(
+                    "Each line holds a list of rewards, which may be successive steps or parallel "
+                    "environments. Add episode ids, or write one object for each step."
+                )
+            lists = [name for name, kind in kinds.items() if kind.id == "list"]
+            return _batches(table, columns, lists, steps)
+    return typed_sheet("JSON Lines", table, columns)
+
+
+def _batches(
+    table: DuckDBPyRelation, columns: dict[str, str], lists: list[str], steps: str
+) -> Sheet:
+    """Each line holds lists with an entry for each of its `steps`, and perhaps one id for all."""
+
+    def read(name: str, verbatim: bool) -> Column:
+        cell = columns[name]
+        if name not in lists and verbatim:
+            repeated = table.project(f"{cell} AS cell, unnest(range({steps}))")
+            return _typed(name, repeated.project("cell"))
+        uneven = f"len({cell}) IS DISTINCT FROM {steps}" if name in lists else "true"
+        if table.filter(uneven).limit(1).fetchall():
+            raise ValueError(
+                f"Each line holds a list of rewards, so it is a batch of steps, but {name!r} is "
+                "not a list of the same length. Store it unpacked, with one entry for each "
+                "reward; or, if a line is one step, give it one reward."
+            )
+        return _typed(name, table.project(f"unnest({cell}) AS cell"))
+
+    return Sheet("JSON Lines", list(columns), read, notes=["Each line is a batch of rows."])
 
 
 def typed_sheet(format: str, relation: DuckDBPyRelation, expressions: dict[str, str]) -> Sheet:
@@ -100,7 +131,8 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
     """Open delimited text. Every cell is read as text, so no type is guessed from a sample."""
     with tempfile.TemporaryDirectory() as folder:
         body = Path(folder) / "body.csv"
-        titles, separator, names = _split_off_header(path, body, mapping, encoding)
+        header, lines = split_off_header(path, body, mapping, encoding)
+        titles, separator, names = header
         cells = [f"cell{index}" for index in range(len(names))]
         # A short line is padded with NULL, where an empty cell is ''; a long one fills `surplus`.
         database.execute(
@@ -114,6 +146,7 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
                 "never": "\x01",
             },
         )
+    _require_every_line(database.table("lines"), header, lines)
     filled = f"trim(concat({', '.join(cells)}, surplus), ' \t') <> ''"
     named = max(index for index, name in enumerate(names) if name)
     shape = database.sql(
@@ -138,47 +171,24 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
     return Sheet("CSV", names, read, notes=notes, separator=separator)
 
 
-def _split_off_header(path: Path, body: Path, mapping: ColumnMap, encoding: str) -> Header:
-    """Copy the rows to `body`, as UTF-8 with one kind of line end, which strict reading needs."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with (
-            opener(path, "rt", encoding=encoding) as text,
-            body.open("w", encoding="utf-8") as copy,
-        ):
-            lines = [line.lstrip("\ufeff") for line in itertools.islice(text, MAX_TITLE_LINES)]
-            header = _header(lines, mapping)
-            copy.writelines(lines[header[0] + 1 :])
-            shutil.copyfileobj(text, copy)
-    except (UnicodeError, LookupError):
+def _require_every_line(table: DuckDBPyRelation, header: Header, lines: int) -> None:
+    """Each of the file's `lines` must be a row, or truly a part of a quoted cell."""
+    if (unread := lines - len(table)) <= 0:
+        return
+    for column, name in enumerate(table.columns):
+        broken = table.filter(f"contains({name}, chr(10))").project(f"rowid, {name}")
+        for row, cell in broken.fetchall():
+            unread -= len(re.findall("\n+", cell))
+            if holds_rows(cell, column, header):
+                raise ValueError(
+                    f"Row {row + 1} opens a quote that encloses the rows after it. Remove the "
+                    "stray quotes or, if that is one cell, its line breaks."
+                )
+    if unread > 0:
         raise ValueError(
-            f"The text is not {encoding}: save it as UTF-8, or pass its encoding, such as "
-            "encoding='cp1252' or 'utf-16'."
-        ) from None
-    return header
-
-
-def _header(lines: list[str], mapping: ColumnMap) -> Header:
-    """Find the header among the first lines.
-
-    DuckDB's own search goes by cell counts, so one malformed record can make it skip every row
-    before it. The header is instead the earliest line that names the most fields.
-    """
-    candidates = [
-        (number, separator, [cell.strip() for cell in cells])
-        for number, line in enumerate(lines)
-        for separator in SEPARATORS
-        for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=separator)
-        if line.strip(SEPARATORS + ' "\n')
-    ]
-    if not candidates:
-        raise ValueError("The file is empty: it needs a header and at least one row.")
-
-    def merit(candidate: Header) -> tuple[int, int]:
-        known = count_known(candidate[2], mapping)
-        return (known, 0) if known > 1 else (0, len(candidate[2]))
-
-    return max(candidates, key=merit)
+            f"Row {max(len(table), 1)}, or the next, opens a quote that is never closed, and "
+            f"{unread:,} line(s) are lost in it. Close or remove the quote."
+        )
 
 
 def _integers_or_text(column: DuckDBPyRelation) -> Column:
