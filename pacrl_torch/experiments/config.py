@@ -1,23 +1,19 @@
-"""Turn nodes of the Hydra config into objects, checking values against type annotations."""
+"""Turn nodes of the Hydra config into objects. A target's signature is its node's schema."""
 
 import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import make_dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    Path: "a path",
-    type(None): "null",
-}
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def build(config: DictConfig, key: str, *args: Any, omit: Sequence[str] = (), **extra: Any) -> Any:
@@ -43,54 +39,50 @@ def plain(config: DictConfig, key: str = "") -> dict[str, Any]:
 
 def check_values(function: Callable[..., Any], values: Mapping[str, Any], *, prefix: str) -> None:
     """Raise a ``ValueError`` that names the config key if ``function`` cannot take a value."""
-    parameters = inspect.signature(function).parameters
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters
+    except NameError:  # Annotations that name a type-checking-only import accept anything.
+        parameters = inspect.signature(function).parameters
     open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name, value in values.items():
-        if name not in parameters:
-            if not open_ended:
-                raise ValueError(f"{prefix}{name} is no option; --cfg job lists the options")
-            continue
-        hint = _resolve(parameters[name].annotation, function)
-        if not _fits(value, hint):
-            raise ValueError(f"{prefix}{name} must be {_describe(hint)}, not {value!r}")
+        if name not in parameters and not open_ended:
+            raise ValueError(f"{prefix}{name} is no option; --cfg job lists the options")
+        if name in parameters and isinstance(value, int | float | str | list | dict | None):
+            choices = _field_types(parameters[name].annotation)
+            if not any(_validates(value, kind) for _, kind in choices):
+                wanted = " or ".join(dict.fromkeys(words for words, _ in choices))
+                raise ValueError(f"{prefix}{name} must be {wanted}, not {value!r}")
 
 
-def _resolve(hint: Any, function: Callable[..., Any]) -> Any:
-    """An annotation as a type. One that names a type-checking-only import accepts anything."""
-    holder = types.SimpleNamespace(__annotations__={"hint": hint})
+def _validates(value: Any, kind: Any) -> bool:
+    """Whether a structured config's field takes ``value`` as it is, without converting it."""
+    if kind is types.NoneType:
+        return value is None
+    schema = make_dataclass("Schema", [("field", kind)])
     try:
-        return typing.get_type_hints(holder, vars(inspect.getmodule(function)))["hint"]
-    except NameError:
-        return Any
+        node = OmegaConf.structured(schema(value), flags={"allow_objects": True})
+    except OmegaConfBaseException:
+        return False
+    return kind is Any or node.field == value or value != value  # NaN is the target's to judge
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _field_types(hint: Any) -> list[tuple[str, Any]]:
+    """An annotation's alternatives, each in words and as a type that OmegaConf supports."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is typing.Literal:
-        return value in parts
+        return [choice for part in parts for choice in _field_types(part)]
+    if origin is typing.Literal and all(isinstance(part, str) for part in parts):
+        return [(f"one of {', '.join(parts)}", StrEnum("Choice", {part: part for part in parts}))]
     if origin in (tuple, list, Sequence):
-        if not isinstance(value, list):
-            return False
-        if origin is tuple and Ellipsis not in parts:
-            return len(value) == len(parts) and all(map(_fits, value, parts))
-        return all(_fits(item, parts[0]) for item in value)
-    if hint in _KINDS:
-        return type(value) in {float: (int, float), Path: (str,)}.get(hint, (hint,))
-    # A list may stand for a tensor and a dict for a mapping, but text for no other class.
-    is_class = isinstance(hint, type) and hint not in (Any, object, inspect.Parameter.empty)
-    return not (is_class and isinstance(value, str))
-
-
-def _describe(hint: Any) -> str:
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe, parts))
-    if origin is typing.Literal:
-        return "one of " + ", ".join(map(str, parts))
-    if origin is tuple and Ellipsis not in parts:
-        return f"a list [{', '.join(map(_describe, parts))}]"
-    if origin in (tuple, list, Sequence):
-        return f"a list [{_describe(parts[0])}, ...]"
-    return _KINDS.get(hint, f"a {getattr(hint, '__name__', hint)}")
+        item, *others = set(parts) - {...} or {Any}
+        if item in _WORDS and not others:
+            return [(f"a list [{_WORDS[item]}, ...]", types.GenericAlias(list, item))]
+        return [("a list", list[Any])]
+    if hint is types.NoneType:
+        return [("null", hint)]
+    if hint is Path or hint in _WORDS:
+        return [("a path", str) if hint is Path else (_WORDS[hint], hint)]
+    if isinstance(hint, type) and hint not in (Any, object, inspect.Parameter.empty):
+        # Numbers, lists and mappings may stand for another class, such as a tensor, but not text.
+        return [(f"a {hint.__name__}", kind) for kind in (float, list[Any], dict[Any, Any])]
+    return [("anything", Any)]
