@@ -23,3 +23,6 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}-sweep
   # A run records its config itself, once it knows that the directory is its own.
   output_subdir: null
+  callbacks:
+    writable:
+      _target_: pacrl_torch.experiments.directory.RequireWritable

@@ -5,7 +5,11 @@ each run's threads before torch reads them.
 """
 
 import os
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
@@ -15,7 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pacrl_torch.experiments.cli import CONFIG_DIRECTORY
+from pacrl_torch.experiments.cli import CONFIG_DIRECTORY, escape_unprintable
 from pacrl_torch.experiments.config import build, check_values
 from pacrl_torch.experiments.directory import run_directory
 
@@ -27,8 +31,12 @@ def train(config: DictConfig) -> None:
     """Run ``config.task``. Bad input ends in one line; any other fault keeps its stack trace."""
     settings = HydraConfig.get()
     path, swept = Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
+    escape_unprintable()  # A sweep's runs have processes of their own.
     try:
-        with run_directory(path, config, settings.overrides.task, keep_failed=swept) as directory:
+        with (
+            _exiting_on_signals(),
+            run_directory(path, config, settings.overrides.task, keep_failed=swept) as directory,
+        ):
             check(config)
             build(config, "task", config, directory)
     except KeyboardInterrupt:
@@ -42,6 +50,37 @@ def train(config: DictConfig) -> None:
             print(f"run {settings.job.num}: {message}", file=sys.stderr)
             raise CompactHydraException(f"{message} (run {settings.job.num})") from None
         raise SystemExit(message) from None
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP an ordinary exit, which removes the temporary copies of the data.
+
+    A signal that is ignored, as under nohup, or that a launcher handles is left alone.
+    """
+    caught: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        if not caught:  # A second signal must not cut the cleaning short.
+            caught.append(number)
+            raise SystemExit(128 + number)
+
+    ours = [
+        each
+        for each in signal.Signals
+        if each.name in ("SIGTERM", "SIGHUP")
+        and signal.getsignal(each) == signal.SIG_DFL
+        and threading.current_thread() is threading.main_thread()
+    ]
+    for each in ours:
+        signal.signal(each, stop)
+    try:
+        yield
+    finally:
+        if caught:  # DuckDB raises an error of its own in place of the exit.
+            raise SystemExit(128 + caught[0])
+        for each in ours:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def check(config: DictConfig) -> None:

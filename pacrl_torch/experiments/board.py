@@ -1,9 +1,9 @@
 """What a run shows: TensorBoard scalars, figures, text and hyperparameters."""
 
 import textwrap
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +13,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from omegaconf import DictConfig
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
 from pacrl_torch.experiments.config import plain
 from pacrl_torch.experiments.directory import flatten
+
+FORMAT = "brain.Event:2"  # the version that TensorBoard's own writer declares
 
 
 def new_figure(width: float = 6.0, height: float = 4.0) -> Figure:
@@ -26,34 +29,34 @@ def new_figure(width: float = 6.0, height: float = 4.0) -> Figure:
 
 
 class Board:
-    """One run's TensorBoard events and ``figures/`` folder. Use it in a ``with`` block."""
+    """One run's TensorBoard events and ``figures/`` folder. Use it in a ``with`` block.
+
+    Events are written at once. ``SummaryWriter`` leaves that to a thread, which on a full disk
+    prints a stack trace and may leave the run waiting for it.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._steps: Counter[str] = Counter()
+        self._records: RecordWriter | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if "writer" in vars(self):
-            self.writer.close()
-
-    @cached_property
-    def writer(self) -> SummaryWriter:
-        """Opened on first use, so that a run which is refused leaves no event file."""
-        return SummaryWriter(str(self.directory), flush_secs=5)
+        if self._records is not None:
+            self._records.close()
 
     def scalars(self, values: Mapping[str, float | None], *, step: int | None = None) -> None:
         """Log each value that is not None. Without ``step``, every tag counts its own steps."""
         for tag, value in values.items():
             if value is not None:
-                self.writer.add_scalar(tag, value, self._steps[tag] if step is None else step)
+                self._add(summary.scalar(tag, value), self._steps[tag] if step is None else step)
                 self._steps[tag] += 1
 
     def chart(self, title: str, tags: Sequence[str]) -> None:
         """Draw the tags together under Custom Scalars. TensorBoard keeps one such chart a run."""
-        self.writer.add_custom_scalars({"summary": {title: ["Multiline", list(tags)]}})
+        self._add(summary.custom_scalars({"summary": {title: ["Multiline", list(tags)]}}))
 
     def figure(self, name: str, figure: Figure) -> None:
         """Render once, into both ``figures/<name>.png`` and TensorBoard's Images."""
@@ -62,11 +65,11 @@ class Board:
         pixels = np.asarray(canvas.buffer_rgba())
         (self.directory / "figures").mkdir(exist_ok=True)
         imsave(self.directory / "figures" / f"{name}.png", pixels)
-        self.writer.add_image(name, pixels[..., :3], dataformats="HWC")
+        self._add(summary.image(name, pixels[..., :3], dataformats="HWC"))
 
     def text(self, name: str, text: str) -> None:
         """Show ``text`` as it is: TensorBoard reads Markdown, so it goes in a code block."""
-        self.writer.add_text(name, textwrap.indent(text, "    ", lambda line: True))
+        self._add(summary.text(name, textwrap.indent(text, "    ", lambda line: True)))
 
     def hparams(self, config: DictConfig, metrics: Mapping[str, float | None]) -> None:
         """Log the chosen options and their keys against the run's final ``metrics``."""
@@ -75,11 +78,18 @@ class Board:
         entries |= flatten(plain(config))
         settings = {key: _simple(value) for key, value in entries.items() if not key.endswith("_")}
         known = {tag: value for tag, value in metrics.items() if value is not None}
-        # add_hparams would start a second event file, after which TensorBoard ignores the first.
-        assert self.writer.file_writer is not None
-        for summary in hparams(settings, known):
-            self.writer.file_writer.add_summary(summary)
+        for part in summary.hparams(settings, known):
+            self._add(part)
         self.scalars(known)
+
+    def _add(self, content: Any, step: int = 0) -> None:
+        now = time.time()
+        if self._records is None:  # Opened on first use: a run that is refused leaves no file.
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self._records = RecordWriter((self.directory / f"events.out.tfevents.{now}").open("xb"))
+            self._records.write(Event(wall_time=now, file_version=FORMAT).SerializeToString())
+        self._records.write(Event(wall_time=now, step=step, summary=content).SerializeToString())
+        self._records.flush()
 
 
 def _simple(value: Any) -> bool | int | float | str:

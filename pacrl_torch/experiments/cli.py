@@ -1,6 +1,8 @@
 """The ``pacrl-train`` command. It answers a bare ``--help`` without loading Hydra or torch."""
 
+import io
 import os
+import re
 import sys
 import textwrap
 from importlib.util import find_spec
@@ -9,6 +11,8 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONFIG_DIRECTORY = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_IN_QUOTES = "'[^']*'|\"[^\"]*\""
 
 USAGE = """\
 usage: pacrl-train [GROUP=OPTION ...] [KEY=VALUE ...]
@@ -35,6 +39,8 @@ def main() -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(USAGE.format(groups="\n".join(_groups())))
         return
+    if sys.version_info >= (3, 14):
+        raise SystemExit("error: Hydra 1.3 fails on Python 3.14; run this command on 3.11 to 3.13")
     # Without its launcher Hydra would complain about the commas instead.
     if {"sweep=joblib", "sweep=slurm"} & set(sys.argv) and not find_spec("hydra_plugins"):
         raise SystemExit('error: sweeps need their launchers; in a clone, pip install ".[sweep]"')
@@ -42,7 +48,42 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     from pacrl_torch.experiments.app import train
 
+    escape_unprintable()
+    sys.argv[1:] = map(quoted, sys.argv[1:])
     train()
+
+
+def escape_unprintable() -> None:
+    """Let a console that lacks a character, as cp1252 lacks γ, print its escape instead."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def quoted(argument: str) -> str:
+    """Quote the values of an override that Hydra's grammar refuses, and expand their ``~``."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.override_parser.types import Quote, QuotedString
+    from hydra.errors import OverrideParseException
+
+    def parses(override: str) -> bool:
+        try:
+            OverridesParser.create().parse_overrides([override])
+        except OverrideParseException:
+            return False
+        return True
+
+    def quote(found: re.Match[str]) -> str:
+        text = found[0].strip()
+        if not text or parses(f"key={text}"):
+            return found[0]
+        return QuotedString(os.path.expanduser(text), Quote.single).with_quotes()  # noqa: PTH111
+
+    key, equals, value = argument.partition("=")
+    if not equals or key.startswith("-") or parses(argument):
+        return argument
+    # Commas separate a sweep's values. In a list or a mapping, so do its own marks.
+    marks = {"[": r",\[\]", "{": r",\[\]{}:"}.get(value[:1], ",")
+    return f"{key}={re.sub(rf' *(?:{_IN_QUOTES})|[^{marks}]+', quote, value)}"
 
 
 def _groups() -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pacrl_torch.experiments.cli import escape_unprintable
 from pacrl_torch.experiments.directory import OVERRIDES, RESULT, flatten
 from pacrl_torch.experiments.tables import markdown_table
 
@@ -52,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--columns", nargs="+", help="dotted keys of result.json to print")
     parser.add_argument("--csv", type=Path, help="also write every column to this file")
     options = parser.parse_args(arguments)
+    escape_unprintable()
     try:
         rows = gather(options.folders)
         columns = _columns(rows)

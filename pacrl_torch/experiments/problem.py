@@ -87,4 +87,4 @@ def source_priors(
 def _as_list(path: Any) -> list[Path]:
     if path is None:
         return []
-    return [Path(str(each)) for each in (path if isinstance(path, list) else [path])]
+    return [Path(str(each)).expanduser() for each in (path if isinstance(path, list) else [path])]

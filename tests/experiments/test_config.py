@@ -1,12 +1,14 @@
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
 import pytest
 from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.utils import get_object
 from omegaconf import OmegaConf
 
-from pacrl_torch.experiments.cli import CONFIG_DIRECTORY
+from pacrl_torch.experiments.cli import CONFIG_DIRECTORY, quoted
 from pacrl_torch.experiments.config import build, check_values
 from pacrl_torch.experiments.directory import flatten
 
@@ -33,6 +35,7 @@ def example(
     pair: tuple[float, float] = (0, 1),
     names: list[str] | None = None,
     path: Path | None = None,
+    scale: float | Fraction = 1,
     free=None,
 ):
     return count, rate
@@ -40,7 +43,19 @@ def example(
 
 @pytest.mark.parametrize(
     "values",
-    [{"rate": 1}, {"rate": None}, {"pair": [0, 0.5]}, {"names": []}, {"path": "a"}, {"free": {}}],
+    [
+        {"rate": 1},
+        {"rate": None},
+        {"pair": [0, 0.5]},
+        {"names": []},
+        {"path": "a"},
+        {"free": {}},
+        {"kind": "b"},
+        {"scale": [1, 2]},
+        {"scale": Fraction(1, 2)},
+        {"free": [Path()]},
+        {"free": None},
+    ],
 )
 def test_fitting_values_pass(values):
     assert check_values(example, values, prefix="") is None
@@ -53,7 +68,13 @@ def test_fitting_values_pass(values):
         ({"count": True}, "x.count must be a whole number"),
         ({"rate": "fast"}, "x.rate must be a number or null, not 'fast'"),
         ({"kind": "c"}, "one of a, b"),
-        ({"pair": [1]}, r"a list \[a number, a number\]"),
+        ({"count": "3"}, "x.count must be a whole number, not '3'"),
+        ({"count": None}, "x.count must be a whole number"),
+        ({"count": [1]}, "x.count must be a whole number"),
+        ({"pair": [0, "high"]}, r"a list \[a number, ...\]"),
+        ({"pair": {"low": 0}}, r"a list \[a number, ...\]"),
+        ({"path": {"a": 1}}, "a path or null"),
+        ({"scale": "wide"}, "x.scale must be a number or a Fraction"),
         ({"names": "a"}, r"a list \[text, ...\]"),
         ({"cuont": 1}, "x.cuont is no option"),
     ],
@@ -69,3 +90,20 @@ def test_build_resolves_interpolations_and_omits_reserved_entries():
     assert build(config, "node", 3, omit=("sample",)) == 0.75
     with pytest.raises(ValueError, match="four must hold several keys"):
         build(config, "four")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("données/é.csv", "données/é.csv"),
+        ("R&D/l'été (1).csv", "R&D/l'été (1).csv"),
+        ("C:\\Users\\JOHN~1\\", "C:\\Users\\JOHN~1\\"),
+        ("~/a=b.csv", str(Path.home() / "a=b.csv")),
+        ("[é.csv, 'a,b', 3]", ["é.csv", "a,b", 3]),
+        ("{rewards:récompense,obs:[âge,b]}", {"rewards": "récompense", "obs": ["âge", "b"]}),
+        ("[0,1.5]", [0, 1.5]),
+    ],
+)
+def test_values_reach_hydra_as_they_were_typed(text, value):
+    (override,) = OverridesParser.create().parse_overrides([quoted(f"key={text}")])
+    assert override.value() == value

@@ -53,6 +53,24 @@ def test_a_second_run_cannot_take_a_directory(tmp_path):
 
 def test_only_the_first_process_of_a_distributed_run_writes(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     (tmp_path / "run").mkdir()
     record(tmp_path / "run", [], {"lam": 1.0})
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_stray_rank_does_not_silence_a_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    record(tmp_path, [], {"lam": 1.0})
+    assert gather([tmp_path])[0]["lam"] == 1
+
+
+@pytest.mark.parametrize("name", ["result.json", "posterior.safetensors", "table1.md"])
+def test_results_are_never_overwritten_but_other_files_may_stay(tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    with pytest.raises(ValueError, match=f"holds another run's {name}"):
+        record(tmp_path, [], {"lam": 1.0})
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+    (tmp_path / name).rename(tmp_path / "job.log")
+    record(tmp_path, [], {"lam": 1.0})
+    assert gather([tmp_path])[0]["status"] == "done"
