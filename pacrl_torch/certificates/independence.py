@@ -1,0 +1,124 @@
+"""Signs that the units are not independent. Each check returns its reason, or None."""
+
+
+import numpy as np
+
+from ..data.fingerprint import repeats
+from ..data.keys import align, mix
+from .evidence import DECISIVE, pooled, too_equal, too_regular
+from .survey import FEW_UNITS, Columns, Survey
+
+_RIVALS = 15  # later units whose first state competes with that of the next one
+
+
+def chunks(survey: Survey) -> str | None:
+    """Episodes that are pieces of a longer run: one begins where, or near where, another ended."""
+    repeated = survey.swept and survey.tables["firsts"][0, 1] > 1
+    if repeated or not survey.sample["open"].any():
+        return None
+    by_id, by_row = survey.heads
+    heads = [by_id] if np.array_equal(by_id["first"], by_row["first"]) else [by_id, by_row]
+    in_order = pooled(_follow_on(survey, head) for head in heads)
+    if in_order < DECISIVE and (survey.swept or _balanced(survey) < DECISIVE):
+        return None
+    return (
+        "episodes begin where others were cut off, so they are chunks of longer runs and not "
+        "independent. Pass cluster_ids that name each run or, if the runs are few and long, "
+        "declare mixing_time or forgetting_time"
+    )
+
+
+def copies(survey: Survey, *, long_runs: bool) -> str | None:
+    """Episodes, or first states, that recur in fixed multiples or in the same order."""
+    if survey.swept or (survey.units < FEW_UNITS and not long_runs):
+        return None
+    counts = {name: table[:, 1] for name, table in survey.tables.items()}
+    # Workers that log one after another repeat a sequence. Those that take turns stretch one.
+    # A short period, or one stretch throughout, is a table that was written by hand.
+    in_a_row = repeats(survey.sequence)[1][:-1]
+    stretched = len(in_a_row) > 16 and np.gcd.reduce(in_a_row) > 1 and len(set(in_a_row)) > 2
+    replayed = len(counts["runs"]) > 16 and counts["runs"].max() > 1
+    if stretched or replayed or too_regular(counts["episodes"]) > DECISIVE:
+        return (
+            "episodes are copies of one another, as when workers share a seed or a file is read "
+            "twice. Keep one of each, and give each worker its own seed; or give the copies one "
+            "value of cluster_ids"
+        )
+    if not long_runs and too_regular(counts["firsts"]) > DECISIVE:
+        return (
+            "first states recur in fixed multiples, so the episodes are not independent. If each "
+            "was drawn once and rolled out several times, pass group_ids; if workers shared a "
+            "seed, give the episodes from one first state one value of cluster_ids"
+        )
+    return None
+
+
+def groups_by_state(survey: Survey) -> str | None:
+    """Groups that were formed afterwards: unequal ones, no two of which share a first state.
+
+    Independent draws from few states would repeat one. The states are few if they fill a grid, or
+    if the episodes keep ending in one another's first states.
+    """
+    sample = survey.sample
+    sizes, first, after = sample["size"], sample["keys"][:, 0], sample["keys"][:, 1]
+    if not survey.grouped or survey.tables["firsts"][:, 1].max() > 1:
+        return None
+    revisits = np.isin(after[after != first], first)
+    states = min(survey.lattice, len(first) * (len(revisits) + 1) / max(revisits.sum(), 1e-9))
+    all_apart = np.log1p(-np.arange(len(first)) / max(states, len(first))).sum()
+    if sizes.max() <= max(1.25 * sizes.min(), sizes.min() + 1) or -all_apart < DECISIVE:
+        return None
+    return (
+        "group_ids gathers all the episodes of each first state, which would count a rare state as "
+        "much as a common one. Leave group_ids out: it is for a state that was drawn once and then "
+        "rolled out several times"
+    )
+
+
+def _balanced(survey: Survey) -> float:
+    """Evidence that as many units begin in each cell as are cut off there, in whatever order."""
+    firsts, lasts, loops = align([survey.tables[name] for name in ("firsts", "lasts", "loops")])
+    exact = too_equal(firsts - loops, lasts - loops, cells_per_unit=2)
+    sample, near = survey.sample, []
+    for cells in survey.partitions(np.concatenate([sample["first"], sample["last"]])):
+        near.append(too_equal(*crossings(cells, sample["open"]), cells_per_unit=2))
+    return pooled([exact, pooled(near)])
+
+
+def crossings(cells: np.ndarray, arrives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The arrivals and departures of each cell that has any, from n origins and then n goals."""
+    origins, goals = cells.reshape(2, -1)
+    moves, size = origins != goals, cells.max() + 1
+    arrivals = np.bincount(goals[moves & arrives], minlength=size)
+    departures = np.bincount(origins[moves | ~arrives], minlength=size)
+    used = np.flatnonzero(arrivals + departures > 0)
+    return arrivals[used], departures[used]
+
+
+def _follow_on(survey: Survey, head: Columns) -> float:
+    """Evidence that the next unit begins nearer to a unit's end than later ones do.
+
+    Given the units so far, the next is any of the rest, so its rank among rivals is uniform.
+    """
+    first, last = (survey.place(head[name]).T.astype(np.float32) for name in ("first", "last"))
+    count = len(head["open"])
+    units = np.flatnonzero(head["open"][: max(count - 2, 0)])
+    later = (
+        units + 2 + mix(np.arange(_RIVALS * len(units))).reshape(_RIVALS, -1) % (count - units - 2)
+    )
+    others = np.vstack([units + 1, (units - 1).clip(min=0), units, units + 2, later])
+    apart = np.abs(first.take(others, 1) - last[:, None, units])
+    odds = np.exp(-np.array([[0.03], [0.2], [1.0]]) * np.arange(_RIVALS + 1))
+    below = np.pad(odds / odds.mean(1, keepdims=True), ((0, 0), (1, 0))).cumsum(1)
+    evidence = []
+    for distances in [apart.sum(0), *apart]:  # a coordinate such as the goal may jump
+        wins, losses = distances[1:] > distances[0], distances[1:] < distances[0]
+        # Sorted units are near their neighbours too, but the next one does not stand out.
+        won, lost = wins[:3].sum(1), losses[:3].sum(1)
+        if not (won - lost > 2.5 * np.sqrt(won + lost) * (lost > 0)).all():
+            evidence.append(0.0)
+            continue
+        best, worst = losses[3:].sum(0), _RIVALS + 1 - wins[3:].sum(0)
+        wealth = 0.1 + 0.9 * (below[:, worst] - below[:, best]) / (worst - best)
+        evidence.append(pooled(np.log(wealth).sum(1)))
+    return pooled(evidence)

@@ -1,0 +1,156 @@
+"""Declarations that the data refutes. Each check returns its reason, or None."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.episodes import Episodes
+from ..data.keys import mix, state_keys
+from .evidence import DECISIVE, more_arrive, pooled, share_above
+from .independence import crossings
+from .survey import LAGS, SAMPLED, Survey, as_points, one_episode_each
+
+_CELL_BITS = 6
+_LEAST_PROBABILITY = 0.05
+
+
+def not_stationary(survey: Survey) -> str | None:
+    """ρP ≤ ρ means that no set of states holds more episodes later than at first."""
+    sample, evidence = survey.sample, []
+    for lag, alive in enumerate(sample["alive"].T, 1):
+        if alive.any():
+            keys, points = (
+                np.concatenate([sample[k][:, 0], sample[k][:, lag]]) for k in ("keys", "path")
+            )
+            grids = [keys >> 51, *survey.partitions(points, finest=9)]
+            evidence.append(pooled(more_arrive(*crossings(cells, alive)) for cells in grids))
+    if not evidence or pooled(evidence) < DECISIVE:
+        return None
+    steps = LAGS[int(np.argmax(evidence))]
+    return (
+        f"the data refutes stationary=True: some states are commoner at step {steps} than as first "
+        "states. Leave stationary out; longer episodes then give a narrower certificate"
+    )
+
+
+def still_remembers(episodes: Episodes, gap: int) -> int | None:
+    """A number of steps after which long runs remember too much, if there is one.
+
+    After j·``gap`` steps the probability of any set must be within 4^-j of its stationary one,
+    whatever came before. The sets are half-spaces of the coordinates and the reward.
+    """
+    data, lengths = episodes.data, episodes.lengths.cpu().numpy()
+    starts, evidence = episodes.starts.cpu().numpy(), {}
+    for quarterings in (1, 2, 3, *(4 * 2**power for power in range(20))):
+        stride = quarterings * gap + 1  # a reward depends on the next state too
+        counts = (lengths - 1) // stride
+        pairs = np.arange(min(counts.sum(), SAMPLED))
+        if len(pairs) < 8:
+            break
+        runs = np.searchsorted(counts.cumsum(), pairs, side="right")
+        before = starts[runs] + (pairs - (counts.cumsum() - counts)[runs]) * stride
+        rows = torch.from_numpy(np.append(before, before + stride)).to(data.rewards.device)
+        values = np.vstack([as_points(data.observations[rows]).T, data.rewards[rows].cpu()])
+        ranks = (np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9]) * len(rows)).astype(int)
+        inside = values[:, None] > np.sort(values)[:, ranks, None]
+        was, now = inside.reshape(-1, 2, len(pairs)).transpose(1, 0, 2)
+        stayed, once, later = (np.count_nonzero(x, axis=1) for x in (was & now, was, now))
+        hits, trials = np.stack([stayed, later - stayed]), np.stack([once, len(pairs) - once])
+        # The stationary probability is unknown: it lies in one of these intervals.
+        edges, slack = np.linspace(0, 1, 33)[:, None, None], 4.0**-quarterings
+        against = share_above(hits, trials, edges[1:] + slack)
+        against += share_above(trials - hits, trials, 1 - edges[:-1] + slack)
+        evidence[stride - 1] = pooled(against.sum(1).min(0)) - math.log(len(pairs))
+    if not evidence or pooled(evidence.values()) < DECISIVE:
+        return None
+    return max(
+        steps for steps in evidence if evidence[steps] >= min(DECISIVE, *[max(evidence.values())])
+    )
+
+
+def not_covered(
+    survey: Survey,
+    batches: Iterable[Episodes],
+    gather: Callable[[Tensor], Tensor],
+    policy: Callable[[Tensor], Tensor],
+    *,
+    gamma: float,
+    concentrability: float,
+) -> str | None:
+    """The target's occupancy d is at most C times the visited distribution μ, or else this says so.
+
+    Each test is of some f ≥ 0 for which the logs bound E_d f from below and E_μ f from above.
+    """
+    wanted = max(100 * concentrability / (1 - gamma), 1000) / survey.units
+    sums, peaks = np.zeros((1, 1)), np.zeros(1)
+    for episodes in batches:
+        leads = np.flatnonzero(episodes.leads.cpu().numpy())
+        hashes = mix(episodes.units.cpu().numpy()[leads])
+        chosen = one_episode_each(leads, np.diff(leads, append=len(episodes)), hashes)
+        # A process whose units were all passed over still adds sums, of the right shape.
+        kept = chosen[hashes / 2**63 < wanted]
+        part = episodes.select(torch.from_numpy(kept if len(kept) else chosen[:1]))
+        more, higher = _coverage_sums(survey, part, policy, gamma)
+        sums, peaks = sums + more * (len(kept) > 0), np.maximum(peaks, higher)
+    lower, visits = gather(torch.from_numpy(sums)[None]).sum(0).numpy()
+    peaks = gather(torch.from_numpy(peaks)[None]).amax(0).numpy()
+    # The first entry counts units and rows. A unit adds at most 1 to ``lower``.
+    most = peaks[0] * peaks
+    odds = concentrability * most * lower[0] / visits[0]
+    evidence = share_above(lower, lower + visits / most, odds / (1 + odds))
+    whole = lower == lower[0]
+    if (
+        pooled([pooled(evidence[whole]), evidence.max() - math.log(np.count_nonzero(lower))])
+        < DECISIVE
+    ):
+        return None
+    return (
+        f"the data refutes concentrability={concentrability:g}: the target policy takes actions "
+        "that the logs hold too seldom, or never. Leave concentrability out to certify the Bellman "
+        "residual alone, or log under a policy nearer to the target"
+    )
+
+
+def _coverage_sums(
+    survey: Survey, episodes: Episodes, policy: Callable[[Tensor], Tensor], gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """(2, tests) the sums of lower bounds on E_d f, and of f over rows; and each f's largest value.
+
+    The first test stands for the counts: of units, of rows, and of the longest episode's steps.
+    """
+    data = episodes.data
+    assert data.actions is not None
+    odds, actions = (
+        policy(data.observations).cpu().numpy(),
+        data.actions.cpu().numpy().reshape(-1, 1),
+    )
+    choices = np.arange(odds.shape[1])
+    taken = actions == choices
+    followed = (odds * taken).sum(1)
+    # d has mass 1 with what terminates, and choosing a(x) makes E_d 1{a = a(x)}/π(a|x) its mass.
+    choice = np.where(odds >= _LEAST_PROBABILITY, choices, odds.argmax(1)[:, None])
+    weights = 1 / np.take_along_axis(odds, choice, 1)
+    ended = gamma / (1 - gamma) * (data.terminations.cpu().numpy() & (followed > 0))
+    lower = [np.full(1 + len(choices), len(episodes))]
+    visits = [[len(data)], (weights * (choice == actions)).sum(0) + ended.sum()]
+    peaks = [[int(episodes.lengths.max())], weights.max(0) + ended.max()]
+    # The logging policy's probabilities are at most 1, so π reaches a row at least this often.
+    logs = np.log((gamma * followed).clip(min=1e-100))
+    before = logs.cumsum() - logs
+    reach = (1 - gamma) * np.exp(
+        (before - before[episodes.starts[episodes.owner].cpu()]).clip(-600)
+    )
+    keys, points = state_keys(data.observations), as_points(data.observations)
+    grids = [keys * 0, keys >> (63 - _CELL_BITS), *survey.partitions(points, finest=_CELL_BITS)]
+    size, known = len(choices) << _CELL_BITS, taken.any(1)
+    near = np.flatnonzero(reach > 1e-6)
+    for cells in grids:
+        pairs = cells[:, None] * len(choices)
+        flows = (reach[near, None] * odds[near]).ravel()
+        lower.append(np.bincount((pairs[near] + choices).ravel(), flows, size))
+        visits.append(np.bincount((pairs + actions.astype(int))[known, 0], minlength=size))
+        peaks.append(np.ones(size))
+    return np.stack([np.concatenate(lower), np.concatenate(visits)]), np.concatenate(peaks)

@@ -1,0 +1,237 @@
+"""One pass over the data that keeps what the checks need, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.episodes import Episodes
+from ..data.fingerprint import Fingerprint, count_runs, episode_keys
+from ..data.keys import KEPT, count, merge, mix, state_keys
+from ..data.source import TransitionStream
+from ..data.vocabulary import Vocabulary
+
+SAMPLED = 4096  # units in a sample
+LAGS = (1, 8, 64)  # steps after which a sampled episode's state is kept
+AXES = 8  # wider observations are summed into this many coordinates
+FEW_UNITS = 20  # fewer are cut into pieces, so that one long run has many keys too
+_PIECE = 64
+_SAMPLE_SIZES = (SAMPLED, 1024, 1024, 2**15)
+_BITS = 15
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Tables of keys and samples of units, the same in every process.
+
+    Attributes:
+        tables: counts of keys. Besides a fingerprint's, they count each unit's first state
+            (``firsts``), the state where it was cut off (``lasts``), and the first states of the
+            units that were cut off where they began (``loops``).
+        sample: units that a hash chose. Each has its ``first`` and ``last`` point, whether it is
+            ``open`` (cut off), and its ``size`` in episodes. One of its episodes gives the points
+            and ``keys`` of a ``path`` at step 0 and after each of `LAGS`, where that is ``alive``.
+        heads: the first units in the order of their ids, and in that of their rows.
+        sequence: the keys of the first units' episodes, in the order of their ids.
+        units, grouped, width: the number of units; whether they are groups; a state's numbers.
+    """
+
+    tables: Columns
+    sample: Columns
+    heads: tuple[Columns, Columns]
+    sequence: np.ndarray
+    units: int
+    grouped: bool
+    width: int
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """What a result or a prior remembers of these data."""
+        tables = (torch.from_numpy(self.tables[name]) for name in ("states", "episodes", "runs"))
+        return Fingerprint(*tables, swept=self.swept)  # type: ignore[misc]
+
+    @cached_property
+    def lattice(self) -> float:
+        """The points of the smallest even grid that holds the sampled first states."""
+        first = self.sample["first"]
+        if np.isin(first, (0, 1)).all() and (first.sum(1) == 1).all():  # one-hot
+            return float(self.width)
+        gaps = np.diff(np.sort(first, 0), axis=0)
+        sides = gaps.sum(0) / np.where(gaps > 0, gaps, np.inf).min(0, initial=np.inf) + 1
+        return float(sides.clip(max=1e30).prod()) if self.width <= AXES else np.inf
+
+    @cached_property
+    def swept(self) -> bool:
+        """Whether first states fill a grid in equal numbers, as if listed instead of drawn.
+
+        Such a design is more even than chance, and safe.
+        """
+        keys, counts = self.tables["firsts"].T
+        states = len(keys) if len(keys) < KEPT else KEPT * 2.0**63 / keys[-1]
+        even = counts.max() <= counts.min() + (counts.min() > 1)
+        return bool(even and states > 1 and states >= self.lattice / 4)
+
+    def place(self, points: np.ndarray) -> np.ndarray:
+        """Points moved into the unit cube, where the sampled ones are spread about evenly."""
+        centre, spread = self._scales
+        return np.arctan((points - centre) / spread) / np.pi + 0.5
+
+    def partitions(self, points: np.ndarray, *, finest: int = _BITS) -> Iterator[np.ndarray]:
+        """The cell of each point, below 2^``finest``, in grids on each coordinate and on all."""
+        digits = (self.place(points) * (2**_BITS - 1)).astype(np.int64).T.copy()
+        for bits in sorted({2, min(5, finest), finest}):
+            yield from digits >> (_BITS - bits)
+        cells = np.zeros(len(points), dtype=np.int64)
+        for depth in range(finest + 6 if finest == _BITS else finest):
+            level, axis = divmod(depth, len(digits))
+            cells = 2 * cells + (digits[axis] >> max(_BITS - 1 - level, 0) & 1)
+            if depth % 3 == 2:
+                yield cells if depth < finest else mix(cells) >> (63 - finest)
+
+    @cached_property
+    def _scales(self) -> tuple[np.ndarray, np.ndarray]:
+        points = np.concatenate([self.sample["first"], self.sample["last"]])
+        return points.mean(0), points.std(0).clip(min=1e-100)
+
+
+def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = None) -> Survey:
+    """Survey this process's batches of whole units. ``source`` joins those of all processes."""
+    tables: Columns = {}
+    samples: list[Columns] = [{} for _ in _SAMPLE_SIZES]
+    units = 0
+    for episodes in batches:
+        batch = _Batch(episodes, episodes.data.vocabulary if source is None else source.vocabulary)
+        for name, table in batch.tables().items():
+            tables[name] = merge(np.concatenate([tables[name], table])) if name in tables else table
+        samples = list(map(_smallest, _SAMPLE_SIZES, batch.samples(), samples))
+        units += len(batch.leads)
+    if source is not None:
+
+        def gather(values: np.ndarray) -> np.ndarray:
+            return source.gather(torch.from_numpy(values)).numpy()
+
+        if len(everyone := gather(np.array([units]))) > 1:
+            units, tables = int(everyone.sum()), {k: merge(gather(v)) for k, v in tables.items()}
+            joined = [{k: gather(v) for k, v in sample.items()} for sample in samples]
+            samples = list(map(_smallest, _SAMPLE_SIZES, joined))
+    sample, by_id, by_row, sequence = samples
+    # Episodes that seldom recur are told apart without their order.
+    keys = sequence["keys"][: None if len(tables["episodes"]) < KEPT else 0]
+    data = episodes.data
+    return Survey(
+        tables | {"runs": count_runs(keys)},
+        sample,
+        (by_id, by_row),
+        keys,
+        units,
+        grouped=data.group_ids is not None and data.cluster_ids is None,
+        width=data.observations.shape[1:].numel(),
+    )
+
+
+def as_points(states: Tensor) -> np.ndarray:
+    """(n, at most `AXES`) float64 coordinates."""
+    flat = states.reshape(len(states), states.shape[1:].numel()).to("cpu", torch.float32).numpy()
+    firsts = np.arange(min(flat.shape[1], AXES)) * max(flat.shape[1], AXES) // AXES
+    return (
+        np.add.reduceat(flat, firsts, 1, np.float64) if flat.shape[1] > AXES else flat.astype(float)
+    )
+
+
+def one_episode_each(leads: np.ndarray, sizes: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """An episode of each unit at random, which in the mean is what the unit stands for."""
+    return leads + mix(hashes) % sizes
+
+
+class _Batch:
+    """The units of one batch. A unit runs from its first episode's start to its last one's end."""
+
+    def __init__(self, episodes: Episodes, vocabulary: Vocabulary | None) -> None:
+        self.episodes, self.data, self.vocabulary = episodes, episodes.data, vocabulary
+        self.starts, self.lengths = episodes.starts.cpu().numpy(), episodes.lengths.cpu().numpy()
+        leading = episodes.leads.cpu().numpy()
+        self.leads = np.flatnonzero(leading)
+        # Only a unit's first episode gets keys, so that independent units give independent keys.
+        leads: slice | np.ndarray = slice(None) if leading.all() else self.leads
+        self.ids, self.firsts = episodes.units.cpu().numpy()[leads], self.starts[leads]
+        self.lasts = np.append(self.firsts[1:], len(self.data)) - 1
+        self.open = ~self.data.terminations.cpu().numpy()[self.lasts]
+        states = state_keys(self.data.observations, vocabulary)
+        self.first_keys, self.last_keys = states[self.firsts], self._keys_after(self.lasts)
+        starts, ends, self.order = self.starts, self.last_keys, self.ids
+        if len(self.leads) < FEW_UNITS:
+            pieces = -(-self.lengths // _PIECE)
+            offsets = np.repeat(starts - _PIECE * (pieces.cumsum() - pieces), pieces)
+            starts, leads = offsets + _PIECE * np.arange(len(offsets)), slice(None)
+            self.order = episodes.units.cpu().numpy().repeat(pieces)
+        if len(starts) > len(ends):
+            ends = self._keys_after(np.append(starts[1:], len(states)) - 1)
+        least, contents = episode_keys(states, self.data.rewards, ends, starts)
+        self.least, self.contents = least[leads], contents[leads]
+
+    def tables(self) -> Columns:
+        firsts = count(self.first_keys)
+        return {
+            "states": firsts if len(self.ids) == len(self.data) else count(self.least),
+            "episodes": count(self.contents),
+            "firsts": firsts,
+            "lasts": count(self.last_keys[self.open]),
+            "loops": count(self.last_keys[self.open & (self.last_keys == self.first_keys)]),
+        }
+
+    def samples(self) -> list[Columns]:
+        rows = self.episodes.order if self.data.file_rows is None else self.data.file_rows
+        orders = (mix(self.ids), self.ids, rows.cpu().numpy()[self.firsts])
+        chosen = [_least(order, size) for order, size in zip(orders, _SAMPLE_SIZES, strict=False)]
+        sample, *heads = (
+            {
+                "order": order[units],
+                "first": as_points(_rows(self.data.observations, self.firsts[units])),
+                "last": as_points(_rows(self.data.next_observations, self.lasts[units])),
+                "open": self.open[units],
+            }
+            for order, units in zip(orders, chosen, strict=True)
+        )
+        early = slice(_SAMPLE_SIZES[-1])  # a batch's units are in the order of their ids
+        sequence = {"order": self.order[early], "keys": self.contents[early]}
+        return [sample | self._paths(chosen[0], sample["order"]), *heads, sequence]
+
+    def _paths(self, units: np.ndarray, hashes: np.ndarray) -> Columns:
+        sizes = np.append(self.leads, len(self.starts))[units + 1] - self.leads[units]
+        picked = one_episode_each(self.leads[units], sizes, hashes)
+        starts, lengths = self.starts[picked], self.lengths[picked, None]
+        steps = starts[:, None] + lengths.clip(max=LAGS) - 1
+        path = [_rows(self.data.observations, starts)]
+        path += [_rows(self.data.next_observations, rows) for rows in steps.T]
+        return {
+            "size": sizes,
+            "alive": (lengths >= LAGS) & ~self.data.terminations.cpu().numpy()[steps],
+            "path": np.stack([as_points(states) for states in path], 1),
+            "keys": np.stack([state_keys(states) for states in path], 1),
+        }
+
+    def _keys_after(self, rows: np.ndarray) -> np.ndarray:
+        return state_keys(_rows(self.data.next_observations, rows), self.vocabulary)
+
+
+def _rows(values: Tensor, rows: np.ndarray) -> Tensor:
+    return values.index_select(0, torch.from_numpy(rows).to(values.device))
+
+
+def _least(values: np.ndarray, size: int) -> np.ndarray:
+    """Where the ``size`` least of some distinct values are."""
+    last = min(size, len(values)) - 1
+    ascending = (values[1:] > values[:-1]).all()
+    return np.flatnonzero(values <= (values if ascending else np.partition(values, last))[last])
+
+
+def _smallest(size: int, *parts: Columns) -> Columns:
+    """The ``size`` entries of some samples that come first in their ``order``."""
+    joined = {name: np.concatenate([part[name] for part in parts if part]) for name in parts[0]}
+    order = joined["order"].argsort(kind="stable")[:size]
+    return {name: column.take(order, 0) for name, column in joined.items()}

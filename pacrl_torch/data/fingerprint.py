@@ -1,0 +1,71 @@
+"""A record of which data something was fitted to, made of hashes and their counts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .keys import count, mix
+
+RUN = 48  # changes in a row. Each is matched by chance at most half of the time
+
+
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """Three tables of (key, count), each a sample of at most 8,192 keys.
+
+    Attributes:
+        states: each episode's least state key, which survives cutting and shuffling the rows.
+        episodes: each episode's states and rewards, which tell more where states recur.
+        runs: the order of the episodes, where even whole episodes recur: see `count_runs`.
+        swept: whether first states were listed in equal numbers instead of drawn.
+    """
+
+    states: Tensor
+    episodes: Tensor
+    runs: Tensor
+    swept: bool
+
+
+def distinct(fingerprints: Iterable[Fingerprint]) -> tuple[Fingerprint, ...]:
+    """The fingerprints without repeats, so that a chain of priors holds each data set once."""
+    kept: list[Fingerprint] = []
+    for new in fingerprints:
+        if not any(
+            torch.equal(new.episodes, old.episodes) and torch.equal(new.runs, old.runs)
+            for old in kept
+        ):
+            kept.append(new)
+    return tuple(kept)
+
+
+def episode_keys(
+    states: np.ndarray, rewards: Tensor, ends: np.ndarray, starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each episode's least state key, and a key of all that it holds.
+
+    ``states`` has a key for each row, ``ends`` one for each episode's last state, and ``starts``
+    the episodes' first rows.
+    """
+    rows = states * ((rewards.to("cpu", torch.float32).numpy() + np.float32(0)).view(np.int32) | 1)
+    if len(starts) < len(rows):  # weigh each row by its step, so that their order counts
+        states, plain = np.minimum.reduceat(states, starts), np.add.reduceat(rows, starts)
+        rows *= np.arange(1, len(rows) + 1)
+        rows = np.add.reduceat(rows, starts) - starts * plain
+    return states, mix(rows + 3 * ends)
+
+
+def repeats(sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A sequence's keys without immediate repeats, and how often each came in a row."""
+    firsts = np.flatnonzero(np.diff(sequence, prepend=-1))
+    return sequence[firsts], np.diff(firsts, append=len(sequence))
+
+
+def count_runs(sequence: np.ndarray) -> np.ndarray:
+    """The table of every `RUN` consecutive `repeats` in a sequence of episodes' keys."""
+    runs = mix(np.add(*repeats(sequence)))
+    for shift in (1, 2, 4, 8, 16, RUN - 32):
+        runs = mix(runs[:-shift] + 3 * runs[shift:])
+    return count(runs)
