@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.checks import check_count
+from ..data.checks import check_at_least, check_count
 from ..models.base import finite_copy
 
 Simulator = Callable[[Tensor, torch.Generator], Tensor]
@@ -78,6 +78,19 @@ def doeblin_forgetting_time(mass: float, *, steps: int = 1, as_printed: bool = F
     if as_printed:
         return 2 / (1 - (1 - mass) ** (1 / (2 * steps))) ** 2
     return (steps * (1 + math.sqrt(1 - mass)) / mass) ** 2
+
+
+def forgetting_from_mixing(mixing_time: float) -> float:
+    """The τ to declare for a chain that is within 1/4 of stationarity after ``mixing_time`` steps.
+
+    After t = ⌈mixing_time⌉ steps two starts are within 1/2 in total variation, so each further t
+    steps halve the distance, and after 2jt it is below 4^-j. A certificate assumes just that of
+    τ = t², since ⌈2√τ⌉ = 2t. It need not bound ‖Γ_n‖², which the papers' inequalities use.
+
+    >>> forgetting_from_mixing(10)
+    100.0
+    """
+    return float(math.ceil(check_at_least(mixing_time, 1, "mixing_time"))) ** 2
 
 
 @dataclass(frozen=True)

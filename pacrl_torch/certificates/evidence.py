@@ -39,6 +39,17 @@ def too_equal(first: np.ndarray, second: np.ndarray, *, cells_per_unit: int = 1)
     return pooled(np.log(wealth) @ repeats / cells_per_unit)
 
 
+def too_small(sums: np.ndarray, squares: np.ndarray) -> float:
+    """Evidence that independent vectors cancel too well, from their sums and summed outer products.
+
+    It is a ratio of normal densities, each widened by 1 since the sums are whole numbers.
+    """
+    variances, axes = np.linalg.eigh(squares)
+    models = np.array([[1], [0], [0.01], [0.1]]) * variances.clip(min=0) + 1
+    densities = -(np.log(models) + (sums @ axes) ** 2 / models).sum(1) / 2
+    return pooled(densities[1:] - densities[0])
+
+
 def more_arrive(arrivals: np.ndarray, departures: np.ndarray) -> float:
     """Evidence that units arrive in some cells more often than they depart from them."""
     arrivals, departures, repeats = _distinct_pairs(arrivals, departures)
@@ -52,7 +63,7 @@ def too_regular(counts: np.ndarray) -> float:
     """Evidence that things occur in fixed multiples, which no mixture of Poisson counts does."""
     counts = np.sort(counts)[:-1]
     if len(counts) == 0 or counts[-1] == 1:
-        return 0.0
+        return -math.inf
     # A positive Poisson count is a multiple of k with probability 1/k at most.
     multiples = [
         np.log(np.where(counts % k == 0, 1.9, 1 - 0.9 / (k - 1))).sum() for k in (2, 3, 5, 7)

@@ -1,13 +1,13 @@
 """Signs that the units are not independent. Each check returns its reason, or None."""
 
-
 import numpy as np
 
 from ..data.fingerprint import repeats
 from ..data.keys import align, mix
-from .evidence import DECISIVE, pooled, too_equal, too_regular
+from .evidence import DECISIVE, pooled, too_equal, too_regular, too_small
 from .survey import FEW_UNITS, Columns, Survey
 
+_FEW_STATES = 24
 _RIVALS = 15  # later units whose first state competes with that of the next one
 
 
@@ -77,9 +77,14 @@ def groups_by_state(survey: Survey) -> str | None:
 
 def _balanced(survey: Survey) -> float:
     """Evidence that as many units begin in each cell as are cut off there, in whatever order."""
-    firsts, lasts, loops = align([survey.tables[name] for name in ("firsts", "lasts", "loops")])
+    tables = [survey.tables[name] for name in ("firsts", "lasts", "loops")]
+    (firsts, lasts, loops), sample, near = align(tables), survey.sample, []
     exact = too_equal(firsts - loops, lasts - loops, cells_per_unit=2)
-    sample, near = survey.sample, []
+    if len(firsts) <= _FEW_STATES:  # then their counts are better judged together
+        states = np.union1d(tables[0][:, 0], tables[1][:, 0])
+        origins, goals = sample["ends"].T[:, :, None] == states
+        moves = (goals & sample["open"][:, None]) - origins.astype(float)
+        exact = too_small(lasts - firsts, moves.T @ moves * survey.units / len(moves))
     for cells in survey.partitions(np.concatenate([sample["first"], sample["last"]])):
         near.append(too_equal(*crossings(cells, sample["open"]), cells_per_unit=2))
     return pooled([exact, pooled(near)])

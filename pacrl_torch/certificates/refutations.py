@@ -11,9 +11,10 @@ from ..data.episodes import Episodes
 from ..data.keys import mix, state_keys
 from .evidence import DECISIVE, more_arrive, pooled, share_above
 from .independence import crossings
-from .survey import LAGS, SAMPLED, Survey, as_points, one_episode_each
+from .survey import LAGS, Survey, as_points, one_episode_each
 
-_CELL_BITS = 6
+_PAIRS = 2048
+_CELL_BITS = 5
 _LEAST_PROBABILITY = 0.05
 
 
@@ -36,38 +37,40 @@ def not_stationary(survey: Survey) -> str | None:
     )
 
 
-def still_remembers(episodes: Episodes, gap: int) -> int | None:
-    """A number of steps after which long runs remember too much, if there is one.
+def still_remembers(runs: Episodes, gap: int, declared: str) -> str | None:
+    """After j·``gap`` steps, a set's probability is within 4^-j of its stationary one.
 
-    After j·``gap`` steps the probability of any set must be within 4^-j of its stationary one,
-    whatever came before. The sets are half-spaces of the coordinates and the reward.
+    That holds whatever came before. The sets are half-spaces of a coordinate or of the reward.
     """
-    data, lengths = episodes.data, episodes.lengths.cpu().numpy()
-    starts, evidence = episodes.starts.cpu().numpy(), {}
-    for quarterings in (1, 2, 3, *(4 * 2**power for power in range(20))):
+    data, starts, lengths = runs.data, runs.starts.cpu().numpy(), runs.lengths.cpu().numpy()
+    evidence = {}
+    for quarterings in (1, 2, 3, *(4 << power for power in range(20))):
         stride = quarterings * gap + 1  # a reward depends on the next state too
-        counts = (lengths - 1) // stride
-        pairs = np.arange(min(counts.sum(), SAMPLED))
+        counts = (lengths - 1) // min(stride, len(data))
+        pairs = np.arange(min(counts.sum(), _PAIRS))
         if len(pairs) < 8:
             break
-        runs = np.searchsorted(counts.cumsum(), pairs, side="right")
-        before = starts[runs] + (pairs - (counts.cumsum() - counts)[runs]) * stride
+        run = np.searchsorted(counts.cumsum(), pairs, side="right")
+        before = starts[run] + (pairs - (counts.cumsum() - counts)[run]) * stride
         rows = torch.from_numpy(np.append(before, before + stride)).to(data.rewards.device)
-        values = np.vstack([as_points(data.observations[rows]).T, data.rewards[rows].cpu()])
+        values = np.vstack([as_points(data.observations[rows]).T, data.rewards[rows].cpu().numpy()])
         ranks = (np.array([0, 0.1, 0.25, 0.5, 0.75, 0.9]) * len(rows)).astype(int)
-        inside = values[:, None] > np.sort(values)[:, ranks, None]
+        inside = np.ascontiguousarray(values)[:, None] > np.sort(values)[:, ranks, None]
         was, now = inside.reshape(-1, 2, len(pairs)).transpose(1, 0, 2)
-        stayed, once, later = (np.count_nonzero(x, axis=1) for x in (was & now, was, now))
+        stayed, once, later = (x.sum(1, np.int16).astype(float) for x in (was & now, was, now))
         hits, trials = np.stack([stayed, later - stayed]), np.stack([once, len(pairs) - once])
         # The stationary probability is unknown: it lies in one of these intervals.
         edges, slack = np.linspace(0, 1, 33)[:, None, None], 4.0**-quarterings
         against = share_above(hits, trials, edges[1:] + slack)
         against += share_above(trials - hits, trials, 1 - edges[:-1] + slack)
+        # The price is for the number of visits to the set, which is random.
         evidence[stride - 1] = pooled(against.sum(1).min(0)) - math.log(len(pairs))
-    if not evidence or pooled(evidence.values()) < DECISIVE:
+    if not evidence or pooled(evidence.values()) <= DECISIVE:
         return None
-    return max(
-        steps for steps in evidence if evidence[steps] >= min(DECISIVE, *[max(evidence.values())])
+    steps = max(steps for steps in evidence if evidence[steps] > DECISIVE)
+    return (
+        f"the data refutes {declared}: a state still depends on the one {steps} steps before. "
+        "Declare a larger mixing_time, which is in steps; forgetting_time is about its square"
     )
 
 
@@ -80,7 +83,7 @@ def not_covered(
     gamma: float,
     concentrability: float,
 ) -> str | None:
-    """The target's occupancy d is at most C times the visited distribution μ, or else this says so.
+    """Concentrability C means d ≤ Cμ, for the target's occupancy d and the visited distribution μ.
 
     Each test is of some f ≥ 0 for which the logs bound E_d f from below and E_μ f from above.
     """
@@ -92,7 +95,9 @@ def not_covered(
         chosen = one_episode_each(leads, np.diff(leads, append=len(episodes)), hashes)
         # A process whose units were all passed over still adds sums, of the right shape.
         kept = chosen[hashes / 2**63 < wanted]
-        part = episodes.select(torch.from_numpy(kept if len(kept) else chosen[:1]))
+        part = episodes.select(
+            torch.from_numpy(kept if len(kept) else chosen[:1]).to(episodes.starts)
+        )
         more, higher = _coverage_sums(survey, part, policy, gamma)
         sums, peaks = sums + more * (len(kept) > 0), np.maximum(peaks, higher)
     lower, visits = gather(torch.from_numpy(sums)[None]).sum(0).numpy()
@@ -101,11 +106,8 @@ def not_covered(
     most = peaks[0] * peaks
     odds = concentrability * most * lower[0] / visits[0]
     evidence = share_above(lower, lower + visits / most, odds / (1 + odds))
-    whole = lower == lower[0]
-    if (
-        pooled([pooled(evidence[whole]), evidence.max() - math.log(np.count_nonzero(lower))])
-        < DECISIVE
-    ):
+    of_mass = lower == lower[0]  # few tests, so they get half of the wealth
+    if pooled([pooled(evidence[of_mass]), pooled(evidence[lower > 0])]) < DECISIVE:
         return None
     return (
         f"the data refutes concentrability={concentrability:g}: the target policy takes actions "
@@ -123,10 +125,8 @@ def _coverage_sums(
     """
     data = episodes.data
     assert data.actions is not None
-    odds, actions = (
-        policy(data.observations).cpu().numpy(),
-        data.actions.cpu().numpy().reshape(-1, 1),
-    )
+    odds = policy(data.observations).cpu().numpy()
+    actions = data.actions.cpu().numpy().reshape(-1, 1).astype(np.int64)
     choices = np.arange(odds.shape[1])
     taken = actions == choices
     followed = (odds * taken).sum(1)
@@ -140,17 +140,15 @@ def _coverage_sums(
     # The logging policy's probabilities are at most 1, so π reaches a row at least this often.
     logs = np.log((gamma * followed).clip(min=1e-100))
     before = logs.cumsum() - logs
-    reach = (1 - gamma) * np.exp(
-        (before - before[episodes.starts[episodes.owner].cpu()]).clip(-600)
-    )
+    before -= before[episodes.starts[episodes.owner].cpu().numpy()]
+    near = np.flatnonzero(before > -12)
+    flows = ((1 - gamma) * np.exp(before[near, None]) * odds[near]).ravel()
     keys, points = state_keys(data.observations), as_points(data.observations)
     grids = [keys * 0, keys >> (63 - _CELL_BITS), *survey.partitions(points, finest=_CELL_BITS)]
     size, known = len(choices) << _CELL_BITS, taken.any(1)
-    near = np.flatnonzero(reach > 1e-6)
     for cells in grids:
         pairs = cells[:, None] * len(choices)
-        flows = (reach[near, None] * odds[near]).ravel()
         lower.append(np.bincount((pairs[near] + choices).ravel(), flows, size))
-        visits.append(np.bincount((pairs + actions.astype(int))[known, 0], minlength=size))
+        visits.append(np.bincount(((pairs + actions)[:, 0] * known), known, size))
         peaks.append(np.ones(size))
     return np.stack([np.concatenate(lower), np.concatenate(visits)]), np.concatenate(peaks)

@@ -33,9 +33,10 @@ class Survey:
         tables: counts of keys. Besides a fingerprint's, they count each unit's first state
             (``firsts``), the state where it was cut off (``lasts``), and the first states of the
             units that were cut off where they began (``loops``).
-        sample: units that a hash chose. Each has its ``first`` and ``last`` point, whether it is
-            ``open`` (cut off), and its ``size`` in episodes. One of its episodes gives the points
-            and ``keys`` of a ``path`` at step 0 and after each of `LAGS`, where that is ``alive``.
+        sample: units that a hash chose. Each has its ``first`` and ``last`` point and their keys
+            (``ends``), whether it is ``open`` (cut off), and its ``size`` in episodes. One of its
+            episodes gives the points and ``keys`` of a ``path``, at step 0 and after each of
+            `LAGS`, and whether it is ``alive`` then.
         heads: the first units in the order of their ids, and in that of their rows.
         sequence: the keys of the first units' episodes, in the order of their ids.
         units, grouped, width: the number of units; whether they are groups; a state's numbers.
@@ -52,8 +53,8 @@ class Survey:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """What a result or a prior remembers of these data."""
-        tables = (torch.from_numpy(self.tables[name]) for name in ("states", "episodes", "runs"))
-        return Fingerprint(*tables, swept=self.swept)  # type: ignore[misc]
+        names = ("states", "episodes", "runs")
+        return Fingerprint(self.swept, *(torch.from_numpy(self.tables[name]) for name in names))
 
     @cached_property
     def lattice(self) -> float:
@@ -210,6 +211,7 @@ class _Batch:
         path += [_rows(self.data.next_observations, rows) for rows in steps.T]
         return {
             "size": sizes,
+            "ends": np.stack([self.first_keys[units], self.last_keys[units]], 1),
             "alive": (lengths >= LAGS) & ~self.data.terminations.cpu().numpy()[steps],
             "path": np.stack([as_points(states) for states in path], 1),
             "keys": np.stack([state_keys(states) for states in path], 1),

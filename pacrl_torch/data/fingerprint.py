@@ -17,16 +17,16 @@ class Fingerprint:
     """Three tables of (key, count), each a sample of at most 8,192 keys.
 
     Attributes:
+        swept: whether first states were listed in equal numbers instead of drawn.
         states: each episode's least state key, which survives cutting and shuffling the rows.
         episodes: each episode's states and rewards, which tell more where states recur.
         runs: the order of the episodes, where even whole episodes recur: see `count_runs`.
-        swept: whether first states were listed in equal numbers instead of drawn.
     """
 
+    swept: bool
     states: Tensor
     episodes: Tensor
     runs: Tensor
-    swept: bool
 
 
 def distinct(fingerprints: Iterable[Fingerprint]) -> tuple[Fingerprint, ...]:

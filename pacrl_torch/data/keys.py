@@ -48,6 +48,10 @@ def count(keys: np.ndarray) -> np.ndarray:
 
     That is a random sample of the distinct keys, and a key is in it with all of its repeats.
     """
+    if len(keys) > 8 * KEPT:  # unless keys repeat, a small part holds all that are kept
+        small = keys.compress(keys < 2**64 // len(keys) * KEPT)
+        if len(small) <= 8 * KEPT and len(table := count(small)) == KEPT:
+            return table
     keys = np.sort(keys)
     firsts = np.flatnonzero(np.append(len(keys) > 0, keys[1:] != keys[:-1]))[: KEPT + 1]
     return np.stack([keys[firsts], np.diff(firsts, append=len(keys))], 1)[:KEPT]

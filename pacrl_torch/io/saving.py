@@ -25,6 +25,7 @@ from torch import Tensor
 
 from ..certificates.certificate import Certificate
 from ..data.checks import as_numbers
+from ..data.fingerprint import Fingerprint
 from ..data.ranges import ReturnRange
 from ..data.vocabulary import Vocabulary
 from ..features import automatic, discrete, smooth, tiles  # noqa: F401 (they register their names)
@@ -40,6 +41,7 @@ _RECORDS: dict[str, Callable[..., Any]] = {
     "range": ReturnRange,
     "certificate": Certificate,
     "vocabulary": Vocabulary,
+    "fingerprint": Fingerprint,
 }
 FilePath = str | os.PathLike[str]
 
@@ -134,12 +136,7 @@ class _Writer:
         if isinstance(thing, dict):
             return self._node("mapping", thing, probe)
         if isinstance(thing, GaussianPrior):
-            spread = (
-                {"std": thing.scale()} if thing.is_diagonal else {"covariance": thing.covariance()}
-            )
-            return self._node(
-                "prior", {"mean": thing.mean, **spread, "features": thing.features}, probe
-            )
+            return self._node("prior", thing.arguments(), probe)
         for name, kind in Saveable.named.items():
             if type(thing) is kind:
                 return self._node(name, thing.arguments(), probe)

@@ -1,11 +1,17 @@
 """The Gaussian prior, and the KL divergence from it."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..data.fingerprint import Fingerprint
+from ..data.vocabulary import Vocabulary
+from ..features.base import FeatureMap
+from ..features.discrete import StateAction
+from ..features.renamed import SAME_NAMES, Renamed
 from .base import (
     Gaussian,
     finite_copy,
@@ -24,6 +30,9 @@ class GaussianPrior(Gaussian):
         covariance: K, a positive definite (d, d) matrix, in place of ``std``.
         features: the feature map that the weights belong to, if it should travel with them. It is
             no submodule: ``parameters``, ``state_dict`` and ``to`` leave it alone.
+        vocabulary: the names of the states that ``features`` reads, if they had any.
+        fingerprints: of the data that the prior was fitted to, which it cannot help to certify.
+            `Result.as_prior` fills in these two.
 
     >>> GaussianPrior([1.0, 2.0], std=0.5).variance().tolist()
     [0.25, 0.25]
@@ -35,7 +44,14 @@ class GaussianPrior(Gaussian):
     precision_diagonal: Tensor
 
     def __init__(
-        self, mean: Any, *, std: Any = None, covariance: Any = None, features: Any = None
+        self,
+        mean: Any,
+        *,
+        std: Any = None,
+        covariance: Any = None,
+        features: Any = None,
+        vocabulary: Vocabulary | None = None,
+        fingerprints: Sequence[Fingerprint] = (),
     ) -> None:
         super().__init__()
         if (std is None) == (covariance is None):
@@ -57,6 +73,13 @@ class GaussianPrior(Gaussian):
         self.register_buffer("root", root.to(centre.device))
         self.register_buffer("precision_diagonal", precision_diagonal.to(centre.device))
         object.__setattr__(self, "features", features)
+        self.vocabulary, self.fingerprints = vocabulary, tuple(fingerprints)
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments that rebuild this prior."""
+        spread = {"std": self.root} if self.is_diagonal else {"covariance": self.covariance()}
+        carried = {"vocabulary": self.vocabulary, "fingerprints": self.fingerprints}
+        return {"mean": self.mean, **spread, "features": self.features, **carried}
 
     @property
     def mean(self) -> Tensor:
@@ -126,7 +149,33 @@ def copy_prior(prior: GaussianPrior) -> GaussianPrior:
         raise ValueError(
             f"prior is a {type(prior).__name__}; wrap weights as GaussianPrior(mean, std=...)."
         )
-    return copy.deepcopy(prior, {id(prior.features): prior.features})
+    return copy.deepcopy(prior, {id(part): part for part in (prior.features, prior.fingerprints)})
+
+
+def by_name(features: Any, priors: Sequence[GaussianPrior], given: Vocabulary | None) -> Any:
+    """The priors' features, made to read data that codes its named states as ``given`` says.
+
+    A file that lacks a state numbers the later ones differently.
+    """
+    known = {_coding(prior) for prior in priors}
+    if given is None or known <= {None}:
+        return features
+    if isinstance(features, StateAction):
+        return StateAction(by_name(features.features, priors, given), features.actions)
+    plain = features.features if isinstance(features, Renamed) else features
+    if known <= {None, given}:
+        return plain
+    coding = known.pop()
+    if known or coding is None or not isinstance(plain, FeatureMap):
+        raise ValueError(f"A prior and the data code their text states differently. {SAME_NAMES}")
+    return Renamed(plain, coding, given)
+
+
+def _coding(prior: GaussianPrior) -> Vocabulary | None:
+    """The coding that the prior's weights follow."""
+    features = prior.features
+    features = features.features if isinstance(features, StateAction) else features
+    return features.known if isinstance(features, Renamed) else prior.vocabulary
 
 
 def _cholesky(covariance: Any, size: int) -> Tensor:
