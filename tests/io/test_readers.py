@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import random
+import signal
+import threading
 from pathlib import Path
 
 import gymnasium
@@ -15,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacrl_torch as pacrl
+from pacrl_torch.io.readers.tables import connect
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = ["note", "obs", "reward", "comment", "terminated", "remark"]
@@ -154,6 +157,13 @@ def test_a_damaged_file_is_refused_or_reads_as_it_was(tmp_path, name):
         for field in ("observations", "rewards", "terminations"):
             assert getattr(data, field).tolist() == getattr(wanted, field).tolist()
     assert refused >= 10
+
+
+def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
+    with pytest.raises(KeyboardInterrupt), connect() as database:
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        while True:
+            database.sql("SELECT count(DISTINCT i % 1000) FROM range(5000000) t(i)").fetchall()
 
 
 def write_minari(folder, episodes, storage):

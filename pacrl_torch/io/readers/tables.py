@@ -36,6 +36,10 @@ def connect(**settings: str | int) -> Iterator[DuckDBPyConnection]:
             cause = re.split(r"\n\s*\n|Possible (?:fix|Solution)|Try ", str(error))[0]
             cause = " ".join(cause.split())[:400].rstrip(".")
             raise ValueError(f"{cause}. Repair or remove what is malformed.") from None
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # DuckDB's answer to Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
 
 
 def quote(name: str) -> str:
@@ -146,7 +150,7 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
                 "never": "\x01",
             },
         )
-    _require_every_line(database.table("lines"), header, lines)
+    _require_every_line(database, header, lines)
     filled = f"trim(concat({', '.join(cells)}, surplus), ' \t') <> ''"
     named = max(index for index, name in enumerate(names) if name)
     shape = database.sql(
@@ -171,12 +175,13 @@ def read_csv(database: DuckDBPyConnection, path: Path, mapping: ColumnMap, encod
     return Sheet("CSV", names, read, notes=notes, separator=separator)
 
 
-def _require_every_line(table: DuckDBPyRelation, header: Header, lines: int) -> None:
+def _require_every_line(database: DuckDBPyConnection, header: Header, lines: int) -> None:
     """Each of the file's `lines` must be a row, or truly a part of a quoted cell."""
+    table = database.table("lines")
     if (unread := lines - len(table)) <= 0:
         return
     for column, name in enumerate(table.columns):
-        broken = table.filter(f"contains({name}, chr(10))").project(f"rowid, {name}")
+        broken = database.sql(f"SELECT rowid, {name} FROM lines WHERE contains({name}, chr(10))")
         for row, cell in broken.fetchall():
             unread -= len(re.findall("\n+", cell))
             if holds_rows(cell, column, header):
