@@ -80,6 +80,7 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
     """
 
     FREQUENCY = 0.6  # the slowest wave spans about five deviations each way
+    least_scale = 0.5
 
     metric: Tensor
     points: Tensor

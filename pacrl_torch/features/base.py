@@ -26,7 +26,11 @@ class FeatureMap(Saveable, nn.Module):
     Attributes:
         size: the number of features d.
         entries: how many of them are stored for one observation; less than d if sparse.
+        least_scale: a size that each feature is known to reach somewhere, or 0. One that stays
+            below it in some data is then faint there, and not in small units.
     """
+
+    least_scale = 0.0
 
     def __init__(self, size: int, *, entries: int | None = None) -> None:
         """``entries`` is given only by sparse maps."""

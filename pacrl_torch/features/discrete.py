@@ -40,6 +40,7 @@ class StateAction(FeatureMap, name="state_action"):
         entries = features.entries if features.sparse else None
         super().__init__(features.size * check_count(actions, "actions"), entries=entries)
         self.features, self.actions = features, int(actions)
+        self.least_scale = features.least_scale
 
     def arguments(self) -> dict[str, Any]:
         return {"features": self.features, "actions": self.actions}

@@ -24,6 +24,11 @@ class DenseRows:
         """The numbers stored for each row."""
         return self.size
 
+    @property
+    def disjoint(self) -> bool:
+        """Whether each row has at most one feature that is not 0."""
+        return bool(self.matrix.count_nonzero(1).max() <= 1)
+
     def __len__(self) -> int:
         return len(self.matrix)
 
@@ -45,6 +50,14 @@ class DenseRows:
     def squared(self) -> "DenseRows":
         """Each entry squared."""
         return DenseRows(self.matrix.square())
+
+    def largest(self) -> Tensor:
+        """(d,) the largest size of each feature."""
+        return self.matrix.amax(0).maximum(-self.matrix.amin(0))
+
+    def in_units(self, scales: Tensor) -> "DenseRows":
+        """Each feature divided by its scale."""
+        return DenseRows(self.matrix / scales)
 
     def transposed_times(self, values: Tensor) -> Tensor:
         """Φᵀv, for values of shape (n,) or (n, j)."""
@@ -79,6 +92,10 @@ class SparseRows:
         return self.indices.shape[1]
 
     @property
+    def disjoint(self) -> bool:
+        return DenseRows(self.filled).disjoint
+
+    @property
     def filled(self) -> Tensor:
         """(n, k) the entries."""
         if self.values is not None:
@@ -109,6 +126,15 @@ class SparseRows:
 
     def squared(self) -> "SparseRows":
         return self if self.values is None else SparseRows(self.indices, self.values**2, self.size)
+
+    def largest(self) -> Tensor:
+        sizes, columns = self.filled.abs().flatten(), self.indices.flatten()
+        return sizes.new_zeros(self.size).scatter_reduce_(0, columns, sizes, "amax")
+
+    def in_units(self, scales: Tensor) -> "SparseRows":
+        if (scales == 1).all():
+            return self
+        return SparseRows(self.indices, self.filled / scales[self.indices], self.size)
 
     def transposed_times(self, values: Tensor) -> Tensor:
         if values.ndim == 2:

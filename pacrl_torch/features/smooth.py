@@ -19,6 +19,7 @@ class RadialFeatures(FeatureMap, name="radial"):
         width: one positive number, or one for each coordinate.
     """
 
+    least_scale = 0.5
     points: Tensor
     width: Tensor
 
@@ -64,6 +65,7 @@ class RadialFeatures(FeatureMap, name="radial"):
 class FourierFeatures(FeatureMap, name="fourier"):
     """cos(π cᵀx) for every c in {0, ..., order}^k, with x scaled to the unit box and held in it."""
 
+    least_scale = 0.5
     low: Tensor
     high: Tensor
     frequencies: Tensor

@@ -1,12 +1,14 @@
 """Batch learners that produce candidates: fitted Q-iteration and LSPI."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..bellman.solver import solve_lstd
+from ..bellman.action_values import ActionEquations
 from ..data.checks import as_numbers, check_at_least, check_count, check_gamma
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap, as_features
@@ -17,11 +19,16 @@ from .sample import state_values
 
 Features = Callable[[Tensor], Any]
 
-MAX_UNKNOWNS = 8192  # the side of the largest dense system that a learner will solve
+MOST_REGRESSIONS = 1000
+REGRESSIONS_BEFORE_SOLVING = 200
+MOST_POLICIES = 100
+PATIENCE = 8
+TOLERANCE = 1e-6  # the estimated distance from the fixed point, as a share of the largest value
+NEAR_ENOUGH = 1e-3  # the same, for iterations that may never come to rest
 
 
 class LinearQ(torch.nn.Module):
-    """Q(s, ·) = φ(s)ᵀW, for (d, actions) weights W."""
+    """Q(s, ·) = φ(s)ᵀW, for (d, actions) weights W. One more row, if there is one, is added."""
 
     weights: Tensor
 
@@ -31,22 +38,63 @@ class LinearQ(torch.nn.Module):
         self.register_buffer("weights", weights)
 
     def forward(self, observations: Any) -> Tensor:
-        """Map (n, ...) observations to (n, actions) values."""
-        return self.features.values(as_numbers(observations, "observations"), self.weights)
+        """Map (n, ...) observations to (n, actions) values, on the observations' device."""
+        states, size = as_numbers(observations, "observations"), self.features.size
+        weights = self.weights.to(states.device)
+        values = self.features.values(states, weights[:size])
+        return values if len(weights) == size else values + weights[size]
+
+
+class LoggedActions:
+    """Which actions the data holds. A learner fits those alone, renumbered from 0.
+
+    Attributes:
+        codes: The actions that were logged, rising.
+        taken: (n,) each row's place among them.
+        count: The number of actions, logged or not.
+        odds: (n, logged) the policy's probabilities at the next observations, or None. What it
+            gives to other actions is spread evenly.
+        gap: The size of the largest reward, or 1 if all are 0.
+        lacking: An action that the policy takes and the data does not, or None.
+    """
+
+    def __init__(self, data: Transitions, policy: Policy | None, actions: int | None) -> None:
+        self.codes, self.taken = logged_actions(data).unique(return_inverse=True)
+        choices, self.odds, self.lacking = next_choices(policy, data), None, None
+        if actions is None:
+            actions = count_actions(self.codes, *([] if choices is None else [choices]))
+        elif check_count(actions, "actions") <= (last := int(self.codes[-1])):
+            raise ValueError(f"actions is {actions}, but the data holds action {last}.")
+        self.count, self.gap = actions, float(data.rewards.abs().max()) or 1.0
+        if choices is not None:
+            odds = as_probabilities(choices, len(data), actions)
+            self.lacking = first_unlogged(odds[~data.terminations], self.codes)
+            self.odds = odds[:, self.codes]
+            if self.lacking is not None:
+                self.odds += (1 - self.odds.sum(1, keepdim=True)) / len(self.codes)
+
+    def widen(self, columns: Tensor, constant: Tensor | float = 1.0) -> Tensor:
+        """Columns for all actions. One never logged gets the others' mean, less a whole reward.
+
+        It thus never has the largest value. ``constant`` is the column of the function 1.
+        """
+        every = (columns.mean(1) - self.gap * constant)[:, None].repeat(1, self.count)
+        return every.index_copy_(1, self.codes.to(columns.device), columns)
 
 
 class RegressedQ:
-    """Q(s, ·) from a regressor's fit to states and actions."""
+    """Q(s, ·) from a regressor's fit to states and actions, plus a constant."""
 
-    def __init__(self, predict: Predictor, actions: int) -> None:
-        self.predict, self.actions = predict, actions
+    def __init__(self, predict: Predictor, constant: float, logged: LoggedActions) -> None:
+        self.predict, self.constant, self.logged = predict, constant, logged
 
     def __call__(self, observations: Any) -> Tensor:
         """Map (n, ...) observations to (n, actions) values."""
         states = as_numbers(observations, "observations").reshape(len(observations), -1).double()
         zeros = states.new_zeros(len(states), dtype=torch.int64)
-        columns = [self.predict(Covariates(states, zeros + a)) for a in range(self.actions)]
-        return torch.cat(columns, dim=1)
+        places = range(len(self.logged.codes))
+        columns = [self.predict(Covariates(states, zeros + place)) for place in places]
+        return self.logged.widen(torch.cat(columns, dim=1) + self.constant)
 
 
 @torch.no_grad()
@@ -56,46 +104,44 @@ def fitted_q_iteration(
     *,
     gamma: float,
     iterations: int | None = None,
-    ridge: float = 0.01,
+    ridge: float | None = None,
     policy: Policy | None = None,
     actions: int | None = None,
     seed: int = 0,
 ) -> LinearQ | RegressedQ:
-    """Start from Q = 0 and regress r + γV(s') on (s, a), again and again (Ernst et al., 2005).
+    """Regress r + γV(s') on (s, a), again and again (Ernst et al., 2005).
 
     Args:
         data: Training transitions. Keep them apart from those given to `select`.
         features: State features, for ridge regression on each action; or a `Regressor`.
         gamma: The discount.
-        iterations: The number of regressions. By default enough for γ^k to fall to 0.001, but
-            no more than 1,000.
-        ridge: The penalty on the squared weights of the features.
-        policy: Evaluate this policy. By default V is the largest action value.
+        iterations: Make this many regressions, from Q = 0, for the value of that many steps. By
+            default the result is the fixed point. Where regressions on features are slow to reach
+            it, or diverge, it is solved for as in `lspi`.
+        ridge: The penalty on the squared weights, with each feature scaled to a largest size of
+            1. It pulls toward a fitted constant. By default 1 - γ, and a thousandth of that for
+            features that never overlap.
+        policy: Evaluate this policy. By default V is the largest value of a logged action.
         actions: The number of actions, if the data does not hold the last of them.
         seed: Passed to a `Regressor`.
     """
-    discounts, taken, count, odds = _prepare(data, gamma, policy, actions)
-    if iterations is None:
-        iterations = next((k for k in range(1, 1000) if gamma**k <= 1e-3), 1000)
-    check_count(iterations, "iterations")
-    targets = data.rewards
+    logged, discounts = _prepare(data, gamma, policy, actions, finite=iterations is not None)
+    steps = None if iterations is None else check_count(iterations, "iterations")
     if isinstance(features, Regressor):
-        covariates = Covariates(data.observations.reshape(len(data), -1).double(), taken)
-        for _ in range(iterations):
-            q = RegressedQ(features.fit(covariates, targets[:, None], seed=seed), count)
-            targets = data.rewards + discounts * state_values(q(data.next_observations), odds)
-        return q
-    basis = _checked_features(features, data, copies=1)
-    rows, following = basis.encode(data.observations), basis.encode(data.next_observations)
-    penalty = torch.diag(targets.new_full((basis.size,), check_at_least(ridge, 1e-12, "ridge")))
-    groups = [(taken == action).nonzero()[:, 0] for action in range(count)]
-    blocks = [(group, rows[group]) for group in groups]
-    inverses = [torch.linalg.inv(block.cross(block) + penalty) for _, block in blocks]
-    for _ in range(iterations):
-        sums = [block.transposed_times(targets[group]) for group, block in blocks]
-        weights = torch.stack([m @ v for m, v in zip(inverses, sums, strict=True)], dim=1)
-        targets = data.rewards + discounts * state_values(following @ weights, odds)
-    return LinearQ(basis, weights)
+        return _iterate_regressor(data, features, logged, discounts, steps, seed)
+    equations = _equations(data, features, logged, discounts, ridge)
+    most = REGRESSIONS_BEFORE_SOLVING if equations.solvable else MOST_REGRESSIONS
+    targets = data.rewards
+    for _ in range(steps or most):
+        weights = equations.regression(targets)
+        values = equations.next_values(weights)
+        before, targets = targets, data.rewards + discounts * state_values(values, logged.odds)
+        if steps is None and _distance(before, targets, equations.fading) <= TOLERANCE:
+            break
+    else:
+        if steps is None:
+            weights = _iterate_policies(equations, logged, MOST_POLICIES)
+    return _linear_q(equations, logged, weights)
 
 
 @torch.no_grad()
@@ -104,56 +150,161 @@ def lspi(
     features: Features,
     *,
     gamma: float,
-    iterations: int = 20,
-    ridge: float = 0.01,
+    iterations: int = MOST_POLICIES,
+    ridge: float | None = None,
     policy: Policy | None = None,
     actions: int | None = None,
 ) -> LinearQ:
     """Least-squares policy iteration (Lagoudakis and Parr, 2003), from the uniform policy.
 
-    It stops once the greedy actions repeat. Given a `policy` it solves once, for that policy's
-    values, which is LSTD-Q. The arguments are those of `fitted_q_iteration`.
+    It stops once no action can be improved. If the policies cycle, or `iterations` of them do not
+    suffice, it warns and returns the fit that came nearest. Given a `policy` it solves once, for
+    that policy's values, which is LSTD-Q. The other arguments are those of `fitted_q_iteration`.
     """
-    discounts, taken, count, odds = _prepare(data, gamma, policy, actions)
-    basis = _checked_features(features, data, copies=count)
-    rows, following = basis.encode(data.observations), basis.encode(data.next_observations)
-    groups = [(taken == action).nonzero()[:, 0] for action in range(count)]
-    gram = torch.block_diag(*(rows[group].cross(rows[group]) for group in groups))
-    vector = torch.cat([rows[group].transposed_times(data.rewards[group]) for group in groups])
-    odds = discounts.new_full((len(data), count), 1 / count) if odds is None else odds
-    for _ in range(check_count(iterations, "iterations")):
-        system = gram.clone()
-        blocks = system.view(count, basis.size, count, basis.size)
-        for action, group in enumerate(groups):
-            for successor, shares in enumerate(odds.T * discounts):
-                used = group[shares[group] > 0]
-                blocks[action, :, successor] -= rows[used].cross(following[used], shares[used])
-        weights = solve_lstd(system, vector, ridge=ridge).view(count, -1).T.contiguous()
-        greedy = as_probabilities((following @ weights).argmax(1), len(data), count)
-        if policy is not None or torch.equal(greedy, odds):
-            break
-        odds = greedy
-    return LinearQ(basis, weights)
+    logged, discounts = _prepare(data, gamma, policy, actions, finite=False)
+    equations = _equations(data, features, logged, discounts, ridge)
+    weights = _iterate_policies(equations, logged, check_count(iterations, "iterations"))
+    return _linear_q(equations, logged, weights)
+
+
+@torch.no_grad()
+def lstd_q(data: Transitions, features: Features, logged: LoggedActions, gamma: float) -> LinearQ:
+    """The values of the policy in ``logged``, even if this part of the data lacks an action."""
+    equations = _equations(data, features, logged, _discounts(data, gamma, finite=False), None)
+    return _linear_q(equations, logged, _iterate_policies(equations, logged, 1))
+
+
+def first_unlogged(odds: Tensor, codes: Tensor) -> int | None:
+    """The first action that has some of these (n, actions) odds and is not among the codes."""
+    wanted = odds.any(0).index_fill_(0, codes.to(odds.device), False)
+    return int(wanted.nonzero()[0]) if wanted.any() else None
+
+
+def unlogged_error(action: int) -> ValueError:
+    """The refusal of a policy about which the logs say nothing."""
+    return ValueError(
+        f"A policy takes action {action}, which the data never does, so its value is unknown. "
+        "Log that action, or give it probability 0."
+    )
 
 
 def _prepare(
-    data: Transitions, gamma: float, policy: Policy | None, actions: int | None
-) -> tuple[Tensor, Tensor, int, Tensor | None]:
-    """Each row's discount and action, the number of actions, and the policy's next odds."""
-    taken, choices = logged_actions(data), next_choices(policy, data)
-    if actions is None:
-        count = count_actions(taken, *([] if choices is None else [choices]))
-    elif (count := check_count(actions, "actions")) <= taken.max():
-        raise ValueError(f"actions is {actions}, but the data holds action {int(taken.max())}.")
-    odds = None if choices is None else as_probabilities(choices, len(data), count)
-    return check_gamma(gamma) * (~data.terminations).double(), taken, count, odds
+    data: Transitions, gamma: float, policy: Policy | None, actions: int | None, *, finite: bool
+) -> tuple[LoggedActions, Tensor]:
+    logged = LoggedActions(data, policy, actions)
+    if logged.lacking is not None:
+        raise unlogged_error(logged.lacking)
+    return logged, _discounts(data, gamma, finite=finite)
 
 
-def _checked_features(features: Features, data: Transitions, *, copies: int) -> FeatureMap:
-    basis = as_features(features, data.observations)
-    if basis.size * copies > MAX_UNKNOWNS:
+def _discounts(data: Transitions, gamma: float, *, finite: bool) -> Tensor:
+    discounts = check_gamma(gamma) * (~data.terminations).double()
+    if not finite and discounts.min() == 1:
         raise ValueError(
-            f"These features need a dense system of {basis.size * copies:,} unknowns, and the "
-            f"limit is {MAX_UNKNOWNS:,}. Use fewer features."
+            "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
+            "terminations, or pass a gamma below 1."
         )
-    return basis
+    return discounts
+
+
+def _equations(
+    data: Transitions,
+    features: Features,
+    logged: LoggedActions,
+    discounts: Tensor,
+    ridge: float | None,
+) -> ActionEquations:
+    basis = as_features(features, data.observations)
+    ridge = None if ridge is None else check_at_least(ridge, 0, "ridge")
+    return ActionEquations(data, basis, logged.taken, discounts=discounts, ridge=ridge)
+
+
+def _linear_q(equations: ActionEquations, logged: LoggedActions, weights: Tensor) -> LinearQ:
+    if logged.odds is None:
+        weights = equations.lower_unseen(weights, 1e-4 * logged.gap)
+    constant = torch.arange(len(weights), device=weights.device) == len(weights) - 1
+    return LinearQ(equations.features, logged.widen(weights, constant.double()))
+
+
+def _distance(before: Tensor, after: Tensor, fading: float) -> float:
+    """About how far an iteration is from its limit, as a share of the largest value."""
+    return float((after - before).abs().max() / fading / after.abs().max().clamp(min=1e-300))
+
+
+def _iterate_policies(equations: ActionEquations, logged: LoggedActions, most: int) -> Tensor:
+    """The weights of the given policy, or else of the best that policy iteration finds."""
+    count, going = len(logged.codes), equations.discounts > 0
+    uniform = equations.rewards.new_full((len(going), count), 1 / count)
+    odds = uniform if logged.odds is None else logged.odds
+    tried, nearest, settled = set(), math.inf, False
+    for step in range(most):
+        weights = equations.fixed_point(odds)
+        values = equations.next_values(weights)
+        largest = float(values.abs().max()) or 1.0
+        gains = (values.amax(1) - state_values(values, odds)) * going / largest
+        better = gains > 1e-10 if logged.odds is None else torch.zeros_like(going)
+        distance = float(gains[better].sum()) / len(gains) / equations.fading
+        if not distance > nearest:
+            nearest, best, size, found = distance, weights, largest, step
+        greedy = values.argmax(1)
+        change = hash(greedy.where(better, -1).cpu().numpy().tobytes()), f"{distance:.6e}"
+        # Each policy of a table is better than the last. Others may wander for ever.
+        wandering = not equations.table and step - found >= PATIENCE
+        if not better.any() or change in tried or wandering:
+            settled = nearest <= NEAR_ENOUGH
+            break
+        tried.add(change)
+        odds = torch.where(better[:, None], as_probabilities(greedy, *odds.shape), odds)
+    # Only the ridge keeps such a value finite.
+    if equations.discounts.max() == 1 and size > 10 * len(going) * logged.gap:
+        raise ValueError(
+            "With gamma = 1, the policy never terminates from some logged states, so its value is "
+            "unbounded. Pass a gamma below 1."
+        )
+    if not settled:
+        warnings.warn(
+            f"Policy iteration did not converge in {len(tried)} steps; the result is the fit that "
+            "came nearest. Allow more iterations or, if the policies cycle, use other features.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return best
+
+
+def _iterate_regressor(
+    data: Transitions,
+    regressor: Regressor,
+    logged: LoggedActions,
+    discounts: Tensor,
+    steps: int | None,
+    seed: int,
+) -> RegressedQ:
+    covariates = Covariates(data.observations.reshape(len(data), -1).double(), logged.taken)
+    fading, gamma, targets = float((1 - discounts).mean()), float(discounts.max()), data.rewards
+    if steps is None:  # start from the constant that fits best
+        targets = targets + discounts * targets.mean() / fading
+    for step in range(1, (steps or MOST_REGRESSIONS) + 1):
+        level = float(targets.mean())  # a regressor may shrink toward 0
+        predict = regressor.fit(covariates, targets[:, None] - level, seed=seed)
+        q = RegressedQ(predict, level, logged)
+        values = state_values(q(data.next_observations)[:, logged.codes], logged.odds)
+        before, targets = targets, data.rewards + discounts * values
+        if steps is not None:
+            continue
+        if not data.terminations.any():  # a shift of all values then goes to its limit at once
+            targets = targets + (targets - before).mean() * gamma / fading
+        # A regressor with noise of its own never comes to rest, but it does forget its start.
+        forgotten = gamma**step <= NEAR_ENOUGH
+        distance = _distance(before, targets, fading)
+        if distance <= (NEAR_ENOUGH if step == MOST_REGRESSIONS else TOLERANCE):
+            return q
+        if forgotten and targets.abs().max() <= 10 * logged.gap / (1 - gamma):
+            return q
+        if forgotten or not math.isfinite(distance):
+            break
+    if steps is None:
+        raise ValueError(
+            f"Fitted Q-iteration with {regressor} did not converge in {step:,} regressions. Pass "
+            "features or another regressor, or iterations= for the value of that many steps."
+        )
+    return q

@@ -60,8 +60,6 @@ class LearntModel:
             rows = shares.nonzero()[:, 0]
             if len(rows) == 0:
                 continue
-            if action not in self._trees:
-                raise ValueError(f"A policy takes action {action}, which the data never does.")
             members, tree = self._trees[action]
             ranks = list(range(1, min(NEIGHBOURS, len(members)) + 1))
             cells = members[tree.query(self._project(states[rows]).numpy(), k=ranks)[1]]

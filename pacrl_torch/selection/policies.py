@@ -1,5 +1,6 @@
 """Choose a policy, by the two routes in section 6 of Farahmand and Szepesvári."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..bellman.action_values import most_unknowns
 from ..certificates.certificate import Certificate
 from ..data.checks import as_numbers, check_delta, check_gamma
 from ..data.episodes import find_episodes
@@ -17,7 +19,7 @@ from ..features.base import evaluation_copy
 from ..models.policy import TargetPolicy, count_actions
 from .bases import feature_ladder
 from .candidates import call, logged_actions
-from .learners import MAX_UNKNOWNS, Features, lspi
+from .learners import Features, LoggedActions, first_unlogged, lstd_q, unlogged_error
 from .model import LearntModel
 from .pool import Pool
 from .sample import state_values
@@ -32,7 +34,8 @@ class PolicyChoice:
 
     Attributes:
         names: The keys of a dict of policies; otherwise "policy 0" and so on.
-        estimates: Each policy's mean value at first states; higher is better.
+        estimates: Each policy's mean value at first states; higher is better. It is -inf for a
+            policy that takes an action which the data never does.
         features: The features that BERMIN chose for each policy; empty for a learnt model.
         certificates: One for each policy, all holding together; empty where there are none.
         reason: Why there are no intervals, or None.
@@ -63,7 +66,9 @@ class PolicyChoice:
         lines = [f"Picked {self.name}, of {len(self.names)}."]
         for k in self.estimates.argsort(descending=True, stable=True).tolist():
             line = f"  {self.names[k]}: estimate {self.estimates[k]:.4g}"
-            if self.features:
+            if self.estimates[k] == -math.inf:
+                line = f"  {self.names[k]}: no estimate, since it takes an action never logged"
+            elif self.features:
                 line += f", with {self.features[k]}"
             if self.intervals:
                 line += "; certified between {:.4g} and {:.4g}".format(*self.intervals[k])
@@ -93,7 +98,8 @@ def select_policy(
         data: Logged transitions that try the policies' actions.
         gamma: The discount.
         method: "values" fits LSTD-Q with each feature map on half of the episodes, and lets
-            BERMIN choose among the fits on the rest. "model" solves a learnt model.
+            BERMIN choose among the fits on the rest; the winner is refitted to all of them.
+            "model" solves a learnt model.
         features: The feature maps to choose among. By default, a ladder from coarse to fine.
         first_states: Where value is measured. By default, where the logged episodes began.
         reward_range, return_range, concentrability: As for `certify`. With a range and a
@@ -113,12 +119,21 @@ def select_policy(
         raise ValueError(f"Pass first_states, since {episodes.unknown}.")
     given = None if first_states is None else as_numbers(first_states, "first_states")
     first = episodes.data.observations[episodes.starts] if given is None else given
-    actions = count_actions(logged_actions(data), *(call(policy, first) for policy in pool.drawn))
+    codes, visited = logged_actions(data).unique(), (first, data.next_observations)
+    outputs = (call(policy, states) for policy in pool.drawn for states in visited)
+    actions = max(count_actions(codes, output) for output in outputs)
     targets = [TargetPolicy(evaluation_copy(policy), actions) for policy in pool.drawn]
+    odds = (torch.cat([t(first), t(data.next_observations)[~data.terminations]]) for t in targets)
+    lacking = [first_unlogged(each, codes) for each in odds]
+    if lacking[0] is not None and None not in lacking:
+        raise unlogged_error(lacking[0])
 
     if method == "model":
         model = LearntModel(data)
-        values = [model.value(first, target, gamma=gamma) for target in targets]
+        values = [
+            model.value(first, target, gamma=gamma) if action is None else -math.inf
+            for target, action in zip(targets, lacking, strict=True)
+        ]
         estimates = torch.tensor(values, dtype=torch.float64)
         return PolicyChoice(pool.names, estimates, [], [], "a learnt model proves nothing")
 
@@ -127,14 +142,22 @@ def select_policy(
         reason = "they need reward_range= and concentrability=, which you declare"
     elif given is not None or len(episodes.units.unique()) < FEWEST_STRETCHES:
         reason = f"they need {FEWEST_STRETCHES} or more episodes, and the logged first states"
+    elif set(lacking) != {None}:
+        reason = "no concentrability covers a policy that takes an action never logged"
     training, held = hold_out(data, seed=seed)
-    bases = _named_features(features, training, actions, seed)
+    bases = _named_features(features, training, len(codes), seed)
     means, chosen, certificates = [], [], []
-    for target in targets:
+    for target, action in zip(targets, lacking, strict=True):
+        if action is not None:
+            means.append(data.rewards.new_tensor(-math.inf))
+            chosen.append("")
+            continue
         options: dict[str, Any] = {"gamma": gamma, "policy": target}
-        fits = {name: lspi(training, f, actions=actions, **options) for name, f in bases.items()}
+        logged = LoggedActions(training, target, actions)
+        fits = {name: lstd_q(training, basis, logged, gamma) for name, basis in bases.items()}
         choice = select(fits, held, seed=seed, **options)
-        means.append(state_values(choice.candidate(first), target(first)).mean())
+        q = lstd_q(data, bases[choice.name], LoggedActions(data, target, actions), gamma)
+        means.append(state_values(q(first), target(first)).mean())
         chosen.append(choice.name)
         if reason is None:
             options |= {"reward_range": reward_range, "return_range": return_range, "seed": seed}
@@ -142,6 +165,7 @@ def select_policy(
             options["delta"] = delta / (len(pool.drawn) * len(bases))
             result = certify(choice.candidate, held, concentrability=concentrability, **options)
             certificates.append(result.certificate)
+            means[-1] = means[-1].clamp(*result.certificate.policy_value or (-math.inf, math.inf))
     reason = reason or certificates[0].reason
     return PolicyChoice(pool.names, torch.stack(means), chosen, certificates, reason)
 
@@ -154,8 +178,8 @@ def _named_features(
 ) -> Mapping[str, Features]:
     if features is None:
         ladder = feature_ladder(training.observations, seed=seed)
-        return {name: each for name, each in ladder.items() if each.size * actions <= MAX_UNKNOWNS}
+        return {name: f for name, f in ladder.items() if f.size * actions <= most_unknowns(f)}
     if isinstance(features, Mapping):
-        return features
+        return {str(name): each for name, each in features.items()}
     listed: Any = [features] if callable(features) else features
     return {f"features {k}": each for k, each in enumerate(listed)}

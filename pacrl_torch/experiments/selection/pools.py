@@ -1,5 +1,6 @@
 """A pool of linear candidates such as a sweep leaves behind: good, underfit and overfit."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ...data.transitions import Transitions
 from ...features.base import FeatureMap
+from ...models.policy import count_actions
 from ...selection.candidates import Policy, logged_actions
 from ...selection.learners import fitted_q_iteration, lspi
 
@@ -24,6 +26,7 @@ def linear_pool(
     policy: Policy | None = None,
 ) -> dict[str, QFunction]:
     """Five candidates by fitted Q-iteration for each basis, and one by LSPI unless it is large."""
+    actions = actions or count_actions(logged_actions(data))
     iterate = partial(
         fitted_q_iteration, gamma=gamma, iterations=50, actions=actions, policy=policy
     )
@@ -36,6 +39,7 @@ def linear_pool(
         pool[f"{name}, ridge 1"] = iterate(data, basis, ridge=1.0)
         pool[f"{name}, a third of the data"] = iterate(third, basis, ridge=0.1)
         pool[f"{name}, a tenth of the data"] = iterate(tenth, basis, ridge=0.001)
-        if basis.size * (actions or int(logged_actions(data).max()) + 1) <= LARGEST_LSPI:
-            pool[f"{name}, LSPI"] = solve(data, basis, ridge=0.1)
+        if basis.size * actions <= LARGEST_LSPI:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # cut short
+                pool[f"{name}, LSPI"] = solve(data, basis, ridge=0.1)
     return pool

@@ -104,7 +104,7 @@ def _train(config: DictConfig, domain: Any, training: Transitions) -> dict[str, 
     bases = feature_ladder(training.observations, seed=config.seed)
     if (features := build(config, "features", domain, omit=("defer_to_prior",))) is not None:
         bases[type(features).__name__] = features
-    actions = getattr(domain, "action_count", None)
+    actions = domain.action_count if isinstance(domain, Domain) else None
     return linear_pool(training, bases, gamma=domain.gamma, actions=actions)
 
 
