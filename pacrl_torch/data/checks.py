@@ -14,20 +14,32 @@ def as_numbers(values: Any, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
-            if array.dtype.kind == "O":
-                array = array.astype(np.float64)
-        except (ValueError, TypeError) as error:
+            if array.dtype.kind == "O" or (isinstance(values, list | tuple) and _huge(array)):
+                array = _from_objects(np.asarray(values, dtype=object))
+        except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{name} holds {array.dtype} values. Encode them as real numbers.")
-        if array.dtype.kind == "u" and array.itemsize > 1:  # torch computes little with these
-            array = array.astype(np.int64)
         values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     values = values.detach()
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch computes little in these
+        values = values.long()  # from 2⁶³ up they turn negative, and stay distinct
     if values.is_floating_point() and not (values.sum().isfinite() or values.isfinite().all()):
         row = int(torch.atleast_1d(~values.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} is NaN or infinite in row {row}. Repair or remove that entry.")
     return values
+
+
+def _huge(array: np.ndarray) -> bool:
+    """Whether NumPy may have made floats of a list's whole numbers, since int64 is too small."""
+    return array.dtype.kind == "f" and bool((array >= np.float64(2**63)).any())
+
+
+def _from_objects(objects: np.ndarray) -> np.ndarray:
+    """Python's numbers as an array, without rounding them if all are whole."""
+    if not all(isinstance(number, Integral) for number in objects.flat):
+        return objects.astype(np.float64)
+    return objects.astype(np.int64 if (objects < 2**63).all() else np.uint64)
 
 
 def check_gamma(gamma: float) -> float:

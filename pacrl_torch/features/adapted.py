@@ -5,35 +5,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.hashing import hash_ids
-from .base import FeatureMap, as_points
+from .base import FeatureMap, flatten
+from .numbers import as_floats, coarse, needs_integers, row_keys
 from .rows import DenseRows, SparseRows
 from .saveable import Saveable
 
 
 class StateTable(FeatureMap, name="state_table"):
-    """One feature for each of the given states, (m, k), and a last one for every other state."""
+    """One feature for each of the given states, (m, k), and a last one for every other state.
+
+    An observation that equals none of them still counts as a state if it rounds to the same
+    float32 fractions, and no other state does.
+    """
 
     states: Tensor
     keys: Tensor
-    order: Tensor
+    places: Tensor
 
     def __init__(self, states: Tensor) -> None:
         super().__init__(len(states) + 1, entries=1)
-        self.register_buffer("states", states.double())
-        keys, order = row_keys(self.states).sort()
+        self.register_buffer("states", states if needs_integers(states) else states.double())
+        exact, places = row_keys(self.states), torch.arange(len(states), device=states.device)
+        near = row_keys(coarse(self.states)) if self.states.is_floating_point() else exact
+        _, alike, counts = near.unique(return_inverse=True, return_counts=True)
+        alone = (counts[alike] == 1) & (near != exact)
+        keys, order = torch.cat([exact, near[alone]]).sort()
         self.register_buffer("keys", keys, persistent=False)
-        self.register_buffer("order", order, persistent=False)
+        self.register_buffer("places", torch.cat([places, places[alone]])[order], persistent=False)
 
     def arguments(self) -> dict[str, Any]:
         return {"states": self.states}
 
     def encode(self, observations: Tensor) -> SparseRows:
-        keys, order = self.keys.to(observations.device), self.order.to(observations.device)
-        wanted = row_keys(as_points(observations, self.states.shape[1]))
-        found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
-        indices = torch.where(keys[found] == wanted, order[found], len(keys))
+        rows = flatten(observations, self.states.shape[1])
+        indices = self._find(rows)
+        if self.states.is_floating_point():
+            missed = indices == len(self.states)
+            indices[missed] = self._find(coarse(rows[missed]))
         return SparseRows(indices[:, None], None, self.size)
+
+    def _find(self, rows: Tensor) -> Tensor:
+        keys, wanted = self.keys.to(rows.device), row_keys(rows)
+        found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+        return self.places.to(rows.device)[found].where(keys[found] == wanted, len(self.states))
 
     @property
     def centres(self) -> Tensor:
@@ -50,18 +64,27 @@ class Standardiser(nn.Module, Saveable, name="standardiser"):
     """
 
     table: Tensor
+    offset: Tensor | None
 
-    def __init__(self, table: Tensor) -> None:
-        """`table` is (6, k): low, high, origin, reach, mean and spread."""
+    def __init__(self, table: Tensor, offset: Tensor | None = None) -> None:
+        """`table` is (6, k): low, high, origin, reach, mean and spread, of x.
+
+        x is the observation less `offset`, which is for whole numbers too large for a float.
+        """
         super().__init__()
         self.register_buffer("table", table.double())
+        self.register_buffer("offset", offset)
 
     def arguments(self) -> dict[str, Any]:
-        return {"table": self.table}
+        return dict(self.named_buffers())
+
+    def points(self, observations: Tensor) -> Tensor:
+        """(n, k) x."""
+        return as_floats(flatten(observations, self.table.shape[1]), self.offset)
 
     def forward(self, observations: Tensor) -> Tensor:
         low, high, origin, reach, mean, spread = self.table.to(observations.device)
-        points = as_points(observations, len(low)).clamp(low, high)
+        points = self.points(observations).clamp_(low, high)
         return (((points - origin) / reach).asinh_() - mean) / spread
 
 
@@ -124,7 +147,7 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
         for harmonic in range(1, self.harmonics + 1):
             angles = standard * (self.FREQUENCY * harmonic)
             parts += [wave(angles) * (self.weight / harmonic) for wave in (torch.sin, torch.cos)]
-        labels = as_points(observations, len(metric))[:, levels[:, 0].long()]
+        labels = self.standardise.points(observations)[:, levels[:, 0].long()]
         parts.append((coarse(labels) == coarse(levels[:, 1])).double() * self.weight)
         return DenseRows(torch.cat(parts, 1))
 
@@ -135,15 +158,3 @@ class SmoothMixture(FeatureMap, name="smooth_mixture"):
         points = points / points.norm(dim=1).mean().clamp(min=1e-12)
         others = 0.3 * torch.eye(self.size - len(points)).to(points)
         return torch.block_diag(points, others) / 3
-
-
-def coarse(values: Tensor) -> Tensor:
-    """Fractions at float32 precision, so that a state is the same in either float width."""
-    return torch.where(values == values.round(), values, values.float().double())
-
-
-def row_keys(points: Tensor) -> Tensor:
-    """(n,) a 63-bit hash of each row of float64 numbers."""
-    bits = (coarse(points) + 0.0).view(torch.int64)  # adding 0 turns -0 into 0
-    axes = torch.arange(points.shape[1], device=points.device)
-    return hash_ids(bits, axes).sum(1)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..data.checks import as_numbers
-from .adapted import SmoothMixture, Standardiser, StateTable, row_keys
+from .adapted import SmoothMixture, Standardiser, StateTable
 from .base import FeatureMap
+from .numbers import as_floats, coarse, needs_integers, row_keys, whole_offset
 
 SAMPLE_ENTRIES = 2**22
 FITTED_ROWS = 8192
@@ -18,6 +19,7 @@ MAX_DIRECTIONS = 128
 MAX_WAVES = 128
 MAX_LEVELS = 64
 CLUSTER_WIDTH = 1.4  # in mean distances between neighbouring clusters
+ROUNDING = 1e-12  # as a share of a coordinate's range
 
 
 def choose_features(observations: Any) -> FeatureMap:
@@ -35,8 +37,9 @@ def choose_features(observations: Any) -> FeatureMap:
     if values.ndim == 0 or values.numel() == 0:
         raise ValueError("observations is empty. Pass a batch of at least one, shape (n, ...).")
     room = max(SAMPLE_ENTRIES // values[0].numel(), 256)
-    points = _thin(values.reshape(len(values), -1), room).double().cpu()
-    _, states, counts = row_keys(points).unique(return_inverse=True, return_counts=True)
+    points = _thin(values.reshape(len(values), -1), room).cpu()
+    points = points if needs_integers(points) else points.double()
+    table, counts = _distinct(points)
     # Good and Turing's estimate of the chance that a further observation is a new state.
     novelty = float((counts == 1).sum()) / len(points)
     if points.shape[1] == 1 and torch.equal(points, points.round()):
@@ -45,9 +48,19 @@ def choose_features(observations: Any) -> FeatureMap:
     else:
         tabular = novelty <= 0.02 and len(counts) <= MAX_TABLE
     if tabular or len(counts) == 1:
-        table = points.new_empty(len(counts), points.shape[1]).index_copy_(0, states, points)
         return StateTable(table.unique(dim=0))
     return _mixture(_thin(points, FITTED_ROWS), rows=len(points))
+
+
+def _distinct(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows and their counts. Rows that differ by rounding noise alone are merged."""
+    noise = ROUNDING * (points.amax(0) - points.amin(0))
+    for rounded in (coarse(points), points):
+        _, states, counts = row_keys(rounded).unique(return_inverse=True, return_counts=True)
+        table = points.new_empty(len(counts), points.shape[1]).index_copy_(0, states, points)
+        if points.is_floating_point() and ((table[states] - points).abs() <= noise).all():
+            break
+    return table, counts
 
 
 def _thin(points: Tensor, count: int) -> Tensor:
@@ -56,9 +69,9 @@ def _thin(points: Tensor, count: int) -> Tensor:
     return points[order[:count].to(points.device)]
 
 
-def _mixture(points: Tensor, *, rows: int) -> SmoothMixture:
-    standardise = _standardiser(points)
-    standard = standardise(points)
+def _mixture(sample: Tensor, *, rows: int) -> SmoothMixture:
+    standardise = _standardiser(sample)
+    points, standard = standardise.points(sample), standardise(sample)
     _, lengths, axes = torch.linalg.svd(standard, full_matrices=False)
     deviations = lengths / len(points) ** 0.5
     kept = max(min(int((deviations > 0.03).sum()), MAX_DIRECTIONS), 1)
@@ -73,7 +86,7 @@ def _mixture(points: Tensor, *, rows: int) -> SmoothMixture:
         standardise, metric / width, centres / width, axes / deviations, harmonics, _levels(points)
     )
     # A fit gives all weights one prior scale, so no kind of feature may be faint beside another.
-    variances = mixture(points[:1024]).var(0, correction=0)
+    variances = mixture(sample[:1024]).var(0, correction=0)
     clusters, others = variances[: len(centres)].sum(), variances[len(centres) :].sum()
     mixture.weight = float((clusters / others.clamp(min=1e-12)).sqrt())
     return mixture
@@ -90,7 +103,9 @@ def _levels(points: Tensor) -> Tensor:
     return table[table[:, 2].argsort(descending=True, stable=True)[:MAX_LEVELS], :2]
 
 
-def _standardiser(points: Tensor) -> Standardiser:
+def _standardiser(sample: Tensor) -> Standardiser:
+    offset = whole_offset(sample)
+    points = as_floats(sample, offset)
     levels = points.new_tensor([0, 0.001, 0.25, 0.5, 0.75, 0.999, 1])
     ranks = (levels * (len(points) - 1)).round().long()
     low, bottom, lower, median, upper, top, high = points.sort(0).values[ranks]
@@ -98,12 +113,12 @@ def _standardiser(points: Tensor) -> Standardiser:
     # A normal sample spans under five interquartile ranges, and is left almost as it is.
     heavy = top - bottom > 8 * middle
     reach = torch.where(heavy, middle / 2, 8 * middle)
-    # A positive coordinate with a heavy tail goes on a logarithmic scale.
-    positive = heavy & (low >= 0) & (lower > 0)
+    # A positive coordinate with a heavy tail goes on a logarithmic scale, unless it is far from 0.
+    positive = heavy & (low >= 0) & (lower > 0) & (low <= 8 * middle)
     origin, reach = median * ~positive, torch.where(positive, lower / 4, reach)
     pulled = ((points - origin) / reach).asinh()
     spread = torch.where(high > low, pulled.std(0, correction=0), 1)
-    return Standardiser(torch.stack([low, high, origin, reach, pulled.mean(0), spread]))
+    return Standardiser(torch.stack([low, high, origin, reach, pulled.mean(0), spread]), offset)
 
 
 def _cluster(points: Tensor, count: int) -> Tensor:

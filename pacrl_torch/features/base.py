@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +31,18 @@ class FeatureMap(Saveable, nn.Module):
     """
 
     least_scale = 0.0
+
+    def __init_subclass__(cls, *, name: str | None = None) -> None:
+        """A user's `encode` gets a copy of the observations, as any function of theirs does."""
+        super().__init_subclass__(name=name)
+        if "encode" in vars(cls) and not cls.__module__.startswith(__package__):
+            encode = cls.encode
+
+            @wraps(encode)
+            def on_a_copy(self: FeatureMap, observations: Tensor, *more: Any) -> Rows:
+                return encode(self, observations.clone(), *more)
+
+            cls.encode = on_a_copy  # type: ignore[method-assign]
 
     def __init__(self, size: int, *, entries: int | None = None) -> None:
         """``entries`` is given only by sparse maps."""
@@ -97,32 +109,29 @@ class CallableFeatures(FeatureMap):
 
 
 def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
-    """Call a user's function or module, and return float64 on the observations' device."""
-    inputs = observations
+    """Call a user's function or module once, and return float64 on the observations' device.
+
+    It gets a copy, which it may overwrite: in the data's dtype, or a module in its own.
+    """
+    device, dtype = observations.device, observations.dtype
     if isinstance(function, nn.Module):
         like = next((p for p in function.parameters() if p.is_floating_point()), None)
         looks_up = any(isinstance(part, nn.Embedding) for part in function.modules())
         if like is not None:
-            keep = looks_up and not inputs.is_floating_point()
-            inputs = inputs.to(like.device, inputs.dtype if keep else like.dtype)
-    output = _in_either_width(function, inputs)
+            keep = looks_up and not observations.is_floating_point()
+            device, dtype = like.device, dtype if keep else like.dtype
+    try:
+        output = function(observations.to(device, dtype, copy=True))
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"Your function raised {type(error).__name__} on {dtype} observations of shape "
+            f"{tuple(observations.shape)}: {error}. Make it accept such a batch. If it needs "
+            "another dtype, convert inside it, as in lambda x: network(x.float()), or pass the "
+            "nn.Module itself."
+        ) from error
     if isinstance(output, Tensor) and output.layout != torch.strided:
         output = output.to_dense()
     return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
-
-
-def _in_either_width(function: Callable[[Tensor], Any], inputs: Tensor) -> Any:
-    """A plain function hides the dtype of its weights, and torch will not mix float widths."""
-    try:
-        return function(inputs)
-    except (RuntimeError, IndexError) as error:
-        other = torch.float64 if inputs.dtype == torch.float32 else torch.float32
-        with suppress(RuntimeError, IndexError):
-            return function(inputs.to(other))
-        raise ValueError(
-            f"Your function raised {type(error).__name__} on {inputs.dtype} observations of shape "
-            f"{tuple(inputs.shape)}: {error}. Make it accept such a batch."
-        ) from error
 
 
 def evaluation_copy(function: Any) -> Any:
@@ -186,12 +195,17 @@ def as_box(low: Any, high: Any) -> tuple[Tensor, Tensor]:
 
 def as_points(observations: Tensor, coordinates: int) -> Tensor:
     """Flatten observations to float64 (n, coordinates)."""
+    return flatten(observations, coordinates).double()
+
+
+def flatten(observations: Tensor, coordinates: int) -> Tensor:
+    """Flatten observations to (n, coordinates), in their own dtype."""
     if observations.shape[1:].numel() != coordinates:
         raise ValueError(
             f"The features expect observations of shape (n, {coordinates}), but got "
             f"{tuple(observations.shape)}. Pass a batch, with features built for its coordinates."
         )
-    return observations.reshape(-1, coordinates).double()
+    return observations.reshape(-1, coordinates)
 
 
 def lattice(per_axis: int, axes: int) -> Tensor:

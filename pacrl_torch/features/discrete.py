@@ -63,9 +63,11 @@ class StateAction(FeatureMap, name="state_action"):
 
     @staticmethod
     def pair(observations: Tensor, actions: Tensor) -> Tensor:
-        """(n, k + 1) the input of this map."""
-        columns = [part.reshape(len(part), -1).double() for part in (observations, actions)]
-        return torch.cat(columns, 1)
+        """(n, k + 1) the input of this map, in a dtype that holds both parts exactly."""
+        least = torch.float32 if observations.is_floating_point() else torch.int64
+        whole = bool((actions == actions.long()).all())
+        dtype = torch.promote_types(observations.dtype, least) if whole else torch.float64
+        return torch.cat([x.reshape(len(x), -1).to(dtype) for x in (observations, actions)], 1)
 
     @property
     def centres(self) -> Tensor | None:

@@ -23,6 +23,7 @@ def feature_ladder(observations: Tensor, *, seed: int = 0) -> dict[str, FeatureM
     for size in (8, 32, 128):
         if size <= len(distinct):
             centres = distinct[order[:size].to(points.device)]
-            gaps = torch.cdist(centres / spread, centres / spread).fill_diagonal_(torch.inf)
+            scaled = (centres - centres[0]) / spread  # cdist loses digits far from 0
+            gaps = torch.cdist(scaled, scaled).fill_diagonal_(torch.inf)
             ladder[f"radial {size}"] = RadialFeatures(centres, 1.5 * gaps.amin(1).mean() * spread)
     return ladder | {"automatic": choose_features(observations)}

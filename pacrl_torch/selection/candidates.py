@@ -61,7 +61,7 @@ def call(function: Callable[[Tensor], Any] | Any, observations: Tensor) -> Tenso
     outputs = []
     with torch.no_grad(), _evaluation_mode(function):
         for batch in observations.tensor_split(max(len(observations) // BATCH_ROWS, 1)):
-            output = call_on(function, batch.clone())  # a copy, in case it is overwritten
+            output = call_on(function, batch)
             if output.shape[:1] != batch.shape[:1]:
                 raise ValueError(
                     f"the function gave shape {tuple(output.shape)} for {len(batch)} rows"

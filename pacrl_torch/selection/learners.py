@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from ..bellman.action_values import ActionEquations
 from ..data.checks import as_numbers, check_at_least, check_count, check_gamma
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap, as_features
+from ..features.numbers import as_floats
 from ..models.policy import as_probabilities, count_actions
 from .candidates import Policy, logged_actions, next_choices
 from .regression.base import Covariates, Predictor, Regressor
-from .sample import state_values
+from .sample import state_offset, state_values
 
 Features = Callable[[Tensor], Any]
 
@@ -82,15 +84,19 @@ class LoggedActions:
         return every.index_copy_(1, self.codes.to(columns.device), columns)
 
 
+@dataclass(frozen=True)
 class RegressedQ:
-    """Q(s, ·) from a regressor's fit to states and actions, plus a constant."""
+    """Q(s, ·) from a regressor's fit to states, less an offset, and actions; plus a constant."""
 
-    def __init__(self, predict: Predictor, constant: float, logged: LoggedActions) -> None:
-        self.predict, self.constant, self.logged = predict, constant, logged
+    predict: Predictor
+    constant: float
+    logged: LoggedActions
+    offset: Tensor | None
 
     def __call__(self, observations: Any) -> Tensor:
         """Map (n, ...) observations to (n, actions) values."""
-        states = as_numbers(observations, "observations").reshape(len(observations), -1).double()
+        flat = as_numbers(observations, "observations").reshape(len(observations), -1)
+        states = as_floats(flat, self.offset)
         zeros = states.new_zeros(len(states), dtype=torch.int64)
         places = range(len(self.logged.codes))
         columns = [self.predict(Covariates(states, zeros + place)) for place in places]
@@ -279,14 +285,15 @@ def _iterate_regressor(
     steps: int | None,
     seed: int,
 ) -> RegressedQ:
-    covariates = Covariates(data.observations.reshape(len(data), -1).double(), logged.taken)
+    flat, offset = data.observations.reshape(len(data), -1), state_offset(data)
     fading, gamma, targets = float((1 - discounts).mean()), float(discounts.max()), data.rewards
     if steps is None:  # start from the constant that fits best
         targets = targets + discounts * targets.mean() / fading
     for step in range(1, (steps or MOST_REGRESSIONS) + 1):
         level = float(targets.mean())  # a regressor may shrink toward 0
+        covariates = Covariates(as_floats(flat, offset), logged.taken)
         predict = regressor.fit(covariates, targets[:, None] - level, seed=seed)
-        q = RegressedQ(predict, level, logged)
+        q = RegressedQ(predict, level, logged, offset)
         values = state_values(q(data.next_observations)[:, logged.codes], logged.odds)
         before, targets = targets, data.rewards + discounts * values
         if steps is not None:

@@ -14,7 +14,7 @@ from ..models.policy import TargetPolicy
 from .candidates import logged_actions
 from .regression.base import Covariates, principal_axes, rows_by_code, totals
 from .regression.cells import cell_keys
-from .sample import as_vectors
+from .sample import as_vectors, state_offset
 
 NEIGHBOURS = 5
 
@@ -29,7 +29,11 @@ class LearntModel:
 
     def __init__(self, data: Transitions) -> None:
         self.data, self._next_observations = data.to("cpu"), data.next_observations
-        states, actions = as_vectors(self.data.observations), logged_actions(self.data)
+        self._offset = state_offset(self.data)
+        states, actions = (
+            as_vectors(self.data.observations, self._offset),
+            logged_actions(self.data),
+        )
         self._project = principal_axes(states, 8)
         self._keys, cells = cell_keys(Covariates(states, actions)).unique(return_inverse=True)
         sums, counts = totals(self._project(states), cells, len(self._keys))
@@ -54,7 +58,7 @@ class LearntModel:
 
     def _successors(self, observations: Tensor, odds: Tensor) -> csr_array:
         """(n, cells) the probability that each logged pair stands in for the policy's move."""
-        states = as_vectors(observations)
+        states = as_vectors(observations, self._offset)
         matrix = csr_array((len(states), len(self._keys)))
         for action, shares in enumerate(odds.T):
             rows = shares.nonzero()[:, 0]

@@ -29,8 +29,8 @@ class LearnerRegressor(Regressor):
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
         states, actions = covariates.observations, covariates.action_codes()
         functions = [
-            self.learn(_one_step_episodes(states, target, actions), gamma=0.0)
-            for target in targets.T
+            self.learn(_one_step_episodes(states.clone(), y.clone(), actions.clone()), gamma=0.0)
+            for y in targets.T
         ]
 
         def predict(new: Covariates) -> Tensor:

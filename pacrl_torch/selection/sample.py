@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.transitions import Transitions
+from ..features.numbers import as_floats, whole_offset
 from ..models.policy import as_probabilities
 from .candidates import (
     Candidate,
@@ -55,12 +56,12 @@ class BellmanSample:
     @cached_property
     def states(self) -> Tensor:
         """(n, d) the observations as float64 vectors."""
-        return as_vectors(self.data.observations)
+        return as_vectors(self.data.observations, state_offset(self.data))
 
     @cached_property
     def next_states(self) -> Tensor:
         """(n, d) the next observations as float64 vectors."""
-        return as_vectors(self.data.next_observations)
+        return as_vectors(self.data.next_observations, state_offset(self.data))
 
     def covariates(self, *, values: bool = True) -> Covariates:
         """States and actions for a regressor, with the candidates' values unless declined."""
@@ -177,12 +178,20 @@ def _odd_widths(widths: dict[int, int]) -> dict[int, str]:
     }
 
 
-def as_vectors(observations: Tensor) -> Tensor:
-    """Flatten observations. Very wide ones, such as images, get a fixed random projection."""
+def as_vectors(observations: Tensor, offset: Tensor | None) -> Tensor:
+    """A flat float64 copy of observations, less the data's `state_offset`.
+
+    Very wide ones, such as images, get a fixed random projection.
+    """
     flat = observations.reshape(len(observations), -1)
     if flat.shape[1] <= WIDEST_STATE:
-        return flat.double()
+        return as_floats(flat, offset)
     generator = torch.Generator().manual_seed(0)
     axes = torch.randn(flat.shape[1], PROJECTED_WIDTH, generator=generator, dtype=torch.float64)
     axes = axes.to(flat.device)
-    return torch.cat([part.double() @ axes for part in flat.split(256)])
+    return torch.cat([as_floats(part, offset) @ axes for part in flat.split(256)])
+
+
+def state_offset(data: Transitions) -> Tensor | None:
+    """What to take from observations that are whole numbers too large for a float."""
+    return whole_offset(data.observations.reshape(len(data), -1))

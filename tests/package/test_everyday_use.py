@@ -28,7 +28,7 @@ def table(tmp_path, header, rows, name="logs.csv"):
 @pytest.mark.parametrize("fitted", ["f4", "f8"])
 @pytest.mark.parametrize("asked", ["f4", "f8"])
 @pytest.mark.parametrize(
-    "features", [None, lambda states: torch.cos(states @ torch.tensor([[0.0, 9.0]]))]
+    "features", [None, lambda states: torch.cos(states.float() @ torch.tensor([[0.0, 9.0]]))]
 )
 def test_values_do_not_depend_on_the_float_width(fitted, asked, features):
     result = pacrl.evaluate(bandit(fitted), features, **OPTIONS)

@@ -115,9 +115,9 @@ class BoundedRegressor(Regressor):
 
 def standardiser(columns: Tensor) -> Callable[[Tensor], Tensor]:
     """The map that gives these columns mean 0 and variance 1. Constant ones become 0."""
-    mean = column_means(columns)
+    mean = columns[0] + column_means(columns - columns[0])  # exact where a column is constant
     spread = column_means((columns - mean).square_()).sqrt_()
-    scale = torch.where(spread > 1e-10 * mean.abs(), 1 / spread, 0.0)
+    scale = torch.where(spread > 1e-15 * mean.abs(), 1 / spread, 0.0)
     return lambda other: (other - mean).mul_(scale)
 
 

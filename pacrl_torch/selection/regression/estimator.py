@@ -37,10 +37,12 @@ class Estimator(Regressor):
         models = []
         for output in [outputs] if self.multi_output else outputs.T:
             models.append(deepcopy(self.estimator))
-            models[-1].fit(table, output)
+            models[-1].fit(table.copy(), output.copy())  # it may work in place
 
         def predict(new: Covariates) -> Tensor:
             table = new.table(actions).cpu().numpy()
-            return torch.as_tensor(np.column_stack([m.predict(table) for m in models])).to(targets)
+            return torch.as_tensor(np.column_stack([m.predict(table.copy()) for m in models])).to(
+                targets
+            )
 
         return predict
