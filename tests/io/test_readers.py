@@ -159,6 +159,14 @@ def test_a_damaged_file_is_refused_or_reads_as_it_was(tmp_path, name):
     assert refused >= 10
 
 
+def test_a_damaged_index_cannot_hide_an_array_of_an_archive(tmp_path):
+    damaged = bytearray(whole_file("a.npz"))
+    damaged[damaged.rindex(b"reward.npy") - 14] = 128  # its comment now covers the last entry
+    (tmp_path / "a.npz").write_bytes(damaged)
+    with pytest.raises(ValueError, match="not a complete"):
+        pacrl.load(tmp_path / "a.npz")
+
+
 def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
     with pytest.raises(KeyboardInterrupt), connect() as database:
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()

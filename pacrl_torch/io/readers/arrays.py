@@ -36,8 +36,10 @@ def open_npz(path: Path) -> Iterator[Sheet]:
             return array_column(name, values)
 
         with intact(".npz archive"):
-            for entry in archive.zip.infolist():  # A damaged name would hide its field.
+            for entry in archive.zip.infolist():  # Damage to the index could hide a field.
                 archive.zip.open(entry).close()
+                if b"PK\x01\x02" in entry.comment + entry.extra:  # the start of another entry
+                    raise EOFError("entries of its index overlap")
         yield Sheet("NumPy", list(archive), read)
 
 

@@ -52,7 +52,8 @@ def array_column(name: str, values: np.ndarray) -> Column:
         return Column(text, text == "")
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{name!r} has the type {values.dtype}: store numbers, or one name a row.")
-    native = values.astype(values.dtype.newbyteorder("="), copy=False)
+    dtype = np.float64 if values.itemsize > 8 else values.dtype.newbyteorder("=")  # as torch has
+    native = values.astype(dtype, copy=False)
     return Column(native, np.zeros(len(values), dtype=bool))
 
 
