@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +21,11 @@ def open_npz(path: Path) -> Iterator[Sheet]:
     """Open an archive with one array for each field. Nothing is unpickled."""
     with path.open("rb") as file:
         with intact(".npz archive"):
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            archive = zipfile.ZipFile(file)
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
         def read(name: str, verbatim: bool) -> Column:
-            with intact(".npz archive"), archive.zip.open(f"{name}.npy") as member:
+            with intact(".npz archive"), archive.open(members[name]) as member:
                 try:
                     values = np.lib.format.read_array(member, allow_pickle=False)
                 except ValueError as error:
@@ -36,11 +38,11 @@ def open_npz(path: Path) -> Iterator[Sheet]:
             return array_column(name, values)
 
         with intact(".npz archive"):
-            for entry in archive.zip.infolist():  # Damage to the index could hide a field.
-                archive.zip.open(entry).close()
+            for entry in archive.infolist():  # Damage to the index could hide a field.
+                archive.open(entry).close()
                 if b"PK\x01\x02" in entry.comment + entry.extra:  # the start of another entry
                     raise EOFError("entries of its index overlap")
-        yield Sheet("NumPy", list(archive), read)
+        yield Sheet("NumPy", list(members), read)
 
 
 @contextmanager
