@@ -19,9 +19,10 @@ from ..features.base import evaluation_copy
 from ..models.policy import TargetPolicy, count_actions
 from .bases import feature_ladder
 from .candidates import call, logged_actions
-from .learners import Features, LoggedActions, first_unlogged, lstd_q, unlogged_error
+from .learners import Features, lstd_q
 from .model import LearntModel
 from .pool import Pool
+from .q_functions import LoggedActions, first_unlogged, unlogged_error
 from .sample import state_values
 from .select import check_data, select
 

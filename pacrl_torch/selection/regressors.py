@@ -72,7 +72,7 @@ class PosteriorRegressor(BoundedRegressor):
         return predict, targets.new_tensor([each.certificate.value_error for each in results])
 
 
-class EachItsOwn(Regressor):
+class OneForEachCandidate(Regressor):
     """The kth regressor for the kth target."""
 
     def __init__(self, regressors: Sequence[Regressor]) -> None:

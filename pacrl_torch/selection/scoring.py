@@ -16,11 +16,13 @@ from .bermin import Estimate, estimate, estimate_as_printed
 from .complexity import PaperConstants, delta_schedule
 from .regression.automatic import as_regressor
 from .regression.base import Regressor, totals
-from .regressors import EachItsOwn, LearnerRegressor
+from .regressors import LearnerRegressor, OneForEachCandidate
 from .sample import BellmanSample, Column, distinct
 
 Selector = Literal["bermin", "td_error", "sbv", "bvft", "lstd_tournament"]
 Penalty = Literal["uniform", "ordered", "paper"]
+
+RIVALS = {f.__name__: f for f in (rivals.td_error, rivals.bvft, rivals.lstd_tournament)}
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ class Scorer:
     seed: int
 
     def __post_init__(self) -> None:
-        for name, kind in (("selector", Selector), ("penalty", Penalty)):
-            if (value := getattr(self, name)) not in get_args(kind):
+        for name, value, kind in (
+            ("selector", self.selector, Selector),
+            ("penalty", self.penalty, Penalty),
+        ):
+            if value not in get_args(kind):
                 raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(get_args(kind))}.")
         paper = self.penalty == "paper"
         if not 0 <= self.slack < 1 or (paper and self.slack == 0):
@@ -85,7 +90,9 @@ class Scorer:
         kept, places = distinct(columns, merge=not self.listed and self.penalty != "paper")
         sample = BellmanSample.of(data, [columns[k] for k in kept])
         copies, given = blocks.new_tensor(places), self._regressors()
-        regressor = EachItsOwn([given[usable[k]] for k in kept]) if self.listed else given[0]
+        regressor = (
+            OneForEachCandidate([given[usable[k]] for k in kept]) if self.listed else given[0]
+        )
         parts = {"td_error": rivals.td_error(sample)[copies]}
         if self.selector != "bermin":
             total = self._rival(sample, blocks, regressor)[copies]
@@ -119,7 +126,7 @@ class Scorer:
 
     def _rival(self, sample: BellmanSample, blocks: Tensor, regressor: Regressor) -> Tensor:
         if self.selector != "sbv":
-            return getattr(rivals, self.selector)(sample)
+            return RIVALS[self.selector](sample)
         held = assign_folds(blocks, self.folds or 5, seed=self.seed) == 0
         pool = None if self.regressor is None else [regressor]
         return rivals.sbv(sample, held, pool, seed=self.seed)

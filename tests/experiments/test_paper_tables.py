@@ -51,14 +51,15 @@ def test_error_over_the_posterior_agrees_with_sampling(ring):
 def test_table_1(run, tmp_path):
     numbers = run("table1")
     for rows in (numbers["car_similar"], numbers["car_different"]):
-        for constants in ("proved", "estimated"):
+        for constants in paper.CONSTANTS:
             grid, descent = (
                 rows[f"λ by {how}, {constants} constants"] for how in ("grid", "descent")
             )
             assert grid["lam"]["mean"] == pytest.approx(descent["lam"]["mean"], abs=0.02)
         assert rows["evaluate"]["error"]["mean"] < rows["empirical"]["error"]["mean"]
-    assert numbers["car_similar"]["evaluate"]["lam"]["mean"] > 0.8
-    assert numbers["car_different"]["evaluate"]["lam"]["mean"] < 0.2
+    for method in ("evaluate", "λ by grid, fitted constants"):
+        assert numbers["car_similar"][method]["lam"]["mean"] > 0.8
+        assert numbers["car_different"][method]["lam"]["mean"] < 0.2
     assert "2.35 ± 0.12" in (tmp_path / "table1.md").read_text(encoding="utf-8")
 
 

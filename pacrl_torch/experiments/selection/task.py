@@ -16,7 +16,7 @@ from ...domains.base import Domain
 from ...io.saving import save
 from ...selection.bases import feature_ladder
 from ...selection.choice import Choice
-from ...selection.learners import LinearQ
+from ...selection.q_functions import LinearQ
 from ...selection.scoring import Penalty, Selector
 from ...selection.select import check_data, select
 from ..board import Board, new_figure

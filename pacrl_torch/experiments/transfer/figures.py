@@ -11,7 +11,7 @@ from .paper import OURS, Outcomes
 PAPER_METHODS = {
     "empirical": "tab:gray",
     "Bayesian": "tab:orange",
-    "λ by descent, estimated constants": "tab:green",
+    "λ by descent, fitted constants": "tab:green",
     OURS: "tab:blue",
 }
 

@@ -1,13 +1,22 @@
 """The adapter for scikit-learn-style estimators."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .base import Covariates, Predictor, Regressor
+
+
+@runtime_checkable
+class FitsAndPredicts(Protocol):
+    """The part of scikit-learn's interface that is used."""
+
+    def fit(self, table: np.ndarray, targets: np.ndarray, /) -> Any: ...
+
+    def predict(self, table: np.ndarray, /) -> Any: ...
 
 
 class Estimator(Regressor):
@@ -22,9 +31,7 @@ class Estimator(Regressor):
     """
 
     def __init__(self, estimator: Any, *, multi_output: bool = False) -> None:
-        if isinstance(estimator, type) or not all(
-            callable(getattr(estimator, method, None)) for method in ("fit", "predict")
-        ):
+        if isinstance(estimator, type) or not isinstance(estimator, FitsAndPredicts):
             raise ValueError(
                 f"A regressor must be a Regressor, or an instance with fit(X, y) and predict(X); "
                 f"got {estimator!r}."
