@@ -132,7 +132,7 @@ def find_episodes(data: Transitions) -> Episodes:
     order = torch.arange(len(data), device=data.rewards.device)
     unknown, joined, ambiguous = None, 0, 0
     keys = data.cluster_ids if data.episode_ids is None else data.episode_ids
-    if keys is not None and (keys[1:] < keys[:-1]).any():
+    if keys is not None and _scattered(keys):
         order = keys.argsort(stable=True)
         data = data[order]
     if data.episode_ids is None:
@@ -153,6 +153,19 @@ def row_units(data: Transitions) -> Tensor:
     return torch.empty_like(episodes.order).scatter_(
         0, episodes.order, episodes.units[episodes.owner]
     )
+
+
+def _scattered(ids: Tensor) -> bool:
+    """Whether some id's rows are not adjacent."""
+    if not (ids[1:] < ids[:-1]).any():
+        return False
+    runs = ids.unique_consecutive()
+    return len(runs.unique()) < len(runs)
+
+
+def _row(data: Transitions, order: Tensor, position: int | Tensor) -> int:
+    """The number that a position has in messages: its row in the file, or in the user's arrays."""
+    return int((order if data.file_rows is None else data.file_rows)[position])
 
 
 def _after(breaks: Tensor) -> Tensor:
@@ -181,9 +194,9 @@ def _delimit_by_ids(data: Transitions, order: Tensor) -> Tensor:
         if fault.any():
             at = int(fault.nonzero()[0])
             raise ValueError(
-                f"Row {int(order[at + 1])} {cause} row {int(order[at])}, though both have the "
-                "same episode_ids value. Give each trajectory its own id and keep its rows in "
-                "order, or leave episode_ids out to fit without a certificate."
+                f"Row {_row(data, order, at + 1)} {cause} row {_row(data, order, at)}, though both "
+                "have the same episode_ids value. Give each trajectory its own id, also across "
+                "files and batches, and keep its rows in order; or leave episode_ids out."
             )
     return _after(~same)
 
@@ -198,10 +211,12 @@ def _delimit_by_flags(data: Transitions, order: Tensor) -> tuple[Tensor, str | N
         breaks = breaks | truncated
     begins = _after(breaks)
     if (unexplained := jumps & ~terminated & ~truncated).any():
-        above, row = order[int(unexplained.nonzero()[0]) :][:2].tolist()
+        above, row = (_row(data, order, int(unexplained.nonzero()[0]) + step) for step in (0, 1))
         reason = (
             f"row {row} does not continue row {above}, which has no end flag, so the "
-            "independent units are unknown. Pass episode_ids, or arange(n) for independent rows"
+            "independent units are unknown. Pass episode_ids; or load with episodes='chains' if an "
+            "episode ends at each such break, or episodes='rows' if the rows are independent (on "
+            "the command line, domain.episodes=chains)"
         )
         return begins, reason, 0, 0
     joints = data.observations[1:][truncated & ~breaks]
@@ -221,8 +236,9 @@ def _gather_units(episodes: Episodes) -> Episodes:
             continue
         own = ids[episodes.starts]
         if (mixed := ids != own[episodes.owner]).any():
+            row = _row(episodes.data, episodes.order, mixed.nonzero()[0])
             raise ValueError(
-                f"{kind}_ids changes within an episode, in row {int(episodes.order[mixed][0])}. "
+                f"{kind}_ids changes within an episode, in row {row}. "
                 f"Give all rows of an episode one {kind}, and each episode its own episode_ids "
                 "value."
             )
@@ -242,7 +258,7 @@ def _check_groups(episodes: Episodes, same: Tensor) -> None:
         (episodes.units[1:] != episodes.units[:-1], "is in another cluster"),
     ):
         if (same & apart).any():
-            row = int(episodes.order[episodes.starts[1:][same & apart][0]])
+            row = _row(episodes.data, episodes.order, episodes.starts[1:][same & apart][0])
             raise ValueError(
                 f"The episode that begins in row {row} {cause} than the rest of its group. "
                 "group_ids is for rollouts from one first state; otherwise leave it out, or pass "

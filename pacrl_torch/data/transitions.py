@@ -1,13 +1,16 @@
 """The record that every function of the library reads."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from numbers import Integral
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .checks import as_numbers
+from .ids import id_numbers
+from .resets import check_resets
 from .vocabulary import Vocabulary
 
 FIELDS = (
@@ -44,6 +47,9 @@ class Transitions:
         cluster_ids: (n,) episodes with one id may depend on one another, as a patient's do. The
             cluster is then the independent unit, and each has the same weight. A group must lie
             within a cluster, and its rollouts are then treated like the cluster's other episodes.
+        resets: rows that only reset the environment, a reset stored as a next observation, and
+            a termination flag that stays on are refused. "as_logged" vouches that there are none;
+            `load` takes a dictionary of the arrays, and has values that repair each.
 
     Attributes:
         file_rows: (n,) the row of the file that each transition came from, for error messages.
@@ -70,6 +76,7 @@ class Transitions:
     vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
     last_steps_dropped: bool = False
+    resets: Literal["as_logged"] | None = None
 
     def __init__(
         self,
@@ -83,15 +90,21 @@ class Transitions:
         episode_ids: Any = None,
         group_ids: Any = None,
         cluster_ids: Any = None,
+        resets: Literal["as_logged"] | None = None,
     ) -> None:
-        self.rewards = _column(as_numbers(rewards, "rewards"), "rewards").double()
+        if resets not in (None, "as_logged"):
+            raise ValueError(
+                f"resets is {resets!r}. Transitions takes only 'as_logged'; to repair the rows, "
+                "pass it to load, with a dictionary of the arrays in place of a path."
+            )
+        self.rewards = _column(_numbers(rewards, "rewards"), "rewards").double()
         if len(self) == 0:
             raise ValueError("rewards is empty. Pass at least one transition.")
-        before = as_numbers(observations, "observations")
-        after = as_numbers(next_observations, "next_observations")
+        before = _numbers(observations, "observations")
+        after = _numbers(next_observations, "next_observations")
         common = torch.promote_types(before.dtype, after.dtype)
         self.observations, self.next_observations = before.to(common), after.to(common)
-        self.actions = None if actions is None else as_numbers(actions, "actions")
+        self.actions = None if actions is None else _numbers(actions, "actions")
         self.terminations = _flags(terminations, "terminations", len(self))
         self.truncations = _flags(truncations, "truncations", len(self))
         self.episode_ids = _ids(episode_ids, "episode_ids")
@@ -112,6 +125,9 @@ class Transitions:
                 f"observations has shape {tuple(before.shape)} and next_observations "
                 f"{tuple(after.shape)}. Give both the same coordinates."
             )
+        self.resets = resets
+        if resets is None:
+            check_resets(self)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -127,7 +143,7 @@ class Transitions:
 
     def __getitem__(self, rows: Any) -> "Transitions":
         """Select rows by a slice, a mask or indices."""
-        index = [rows] if isinstance(rows, int) else rows
+        index = [int(rows)] if _is_one_index(rows) else rows
         return self._map(lambda name: getattr(self, name)[index])
 
     def to(self, device: torch.device | str | None) -> "Transitions":
@@ -153,6 +169,9 @@ class Transitions:
             whole.lost_siblings = torch.cat(list(counts))
         whole.lost_episodes = sum(part.lost_episodes for part in parts)
         whole.last_steps_dropped = any(part.last_steps_dropped for part in parts)
+        if any(part.resets is None for part in parts):
+            whole.resets = None
+            check_resets(whole)
         return whole
 
     def _map(
@@ -163,8 +182,28 @@ class Transitions:
         for name in names:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
         mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
-        mapped.last_steps_dropped = self.last_steps_dropped
+        mapped.last_steps_dropped, mapped.resets = self.last_steps_dropped, self.resets
         return mapped
+
+
+def _is_one_index(rows: Any) -> bool:
+    return isinstance(rows, Integral) or (isinstance(rows, Tensor | np.ndarray) and rows.ndim == 0)
+
+
+def _numbers(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor) and values.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        values = values.long()  # torch computes little with these
+    _refuse_masked(values, name)
+    return as_numbers(values, name)
+
+
+def _refuse_masked(values: Any, name: str) -> None:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        row = np.argwhere(np.atleast_1d(values.mask))[0, 0]
+        raise ValueError(
+            f"{name} is masked in row {row}. Fill it in, or leave out that row and the rest of "
+            "its episode from every array."
+        )
 
 
 def _column(values: Tensor, name: str) -> Tensor:
@@ -176,7 +215,7 @@ def _column(values: Tensor, name: str) -> Tensor:
 def _flags(values: Any, name: str, rows: int) -> Tensor:
     if values is None:
         return torch.zeros(rows, dtype=torch.bool)
-    flags = _column(as_numbers(values, name), name)
+    flags = _column(_numbers(values, name), name)
     if flags.dtype != torch.bool and (odd := (flags != 0) & (flags != 1)).any():
         row = int(odd.nonzero()[0])
         raise ValueError(f"{name} is {flags[row].item()} in row {row}. Use only 0 and 1.")
@@ -186,14 +225,10 @@ def _flags(values: Any, name: str, rows: int) -> Tensor:
 def _ids(values: Any, name: str) -> Tensor | None:
     if values is None:
         return None
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind in "OSUT":
-            for row, value in enumerate(array.reshape(-1).tolist()):
-                if value is None or value != value:
-                    raise ValueError(f"{name} is missing in row {row}. Give every row an id.")
-            values = np.unique(array.astype(str), return_inverse=True)[1]
-    ids = _column(as_numbers(values, name), name)
-    if ids.is_floating_point() and (ids != ids.long()).any():
-        ids = ids.unique(return_inverse=True)[1]
-    return ids.long()
+    if isinstance(values, Tensor) and not values.is_floating_point():
+        return _column(values.long(), name)
+    _refuse_masked(values, name)
+    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    if isinstance(values, list | tuple) and array.dtype.kind not in "biu":
+        array = np.asarray(values, dtype=object)  # NumPy would round long numbers, and spell NaN
+    return _column(torch.tensor(id_numbers(array.reshape(-1), name)).reshape(array.shape), name)

@@ -45,7 +45,9 @@ def test_interleaved_episodes_keep_their_order(ids):
     steps = [ids[:row].count(name) for row, name in enumerate(ids)]
     data = rows(steps, np.add(steps, 1), episode_ids=[f"run {name}" for name in ids])
     episodes = find_episodes(data)
-    assert episodes.lengths.tolist() == [ids.count(name) for name in sorted(set(ids))]
+    names = [ids[row] for row in episodes.order[episodes.starts]]
+    assert sorted(names) == sorted(set(ids))
+    assert episodes.lengths.tolist() == [ids.count(name) for name in names]
     assert torch.equal(episodes.steps, episodes.data.observations)
     assert torch.equal(row_units(data), data.episode_ids)
 
