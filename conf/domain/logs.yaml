@@ -9,6 +9,12 @@ forgetting_time: null # for one long trajectory
 columns: null # {rewards: profit, observations: [age, lab_*]}, where names are not the usual ones
 ends: null # terminated or truncated, where the file does not say
 time_limit: null # or the number of steps at which episodes were cut off
+episodes: null # rows, chains, blocks or ids: what one episode is, where the file leaves it open
+resets: null # next_step, same_step, at_truncation, after_last_flag or as_logged
+late_rewards: false # whether a row's reward belongs to the step into it
+missing_rewards: null # the number that a blank stands for, or truncate
+drop: null # [padding, last_rewards]: what may be left out
+time_format: null # for strptime, where dates are ambiguous
 text: null # columns that hold names though some look like numbers
 decimal: null
 encoding: utf-8

@@ -36,7 +36,13 @@ FAULTS = {
 }
 
 
-def check_resets(data: "Transitions", *, derived: bool = False, named: bool = True) -> None:
+def check_resets(
+    data: "Transitions",
+    *,
+    derived: bool = False,
+    named: bool = True,
+    runs: np.ndarray | None = None,
+) -> None:
     """Refuse data whose episodes do not begin and end where its flags and ids say.
 
     Args:
@@ -44,6 +50,7 @@ def check_resets(data: "Transitions", *, derived: bool = False, named: bool = Tr
         derived: whether next observations were taken from the following rows, so that they say
             nothing about the ends.
         named: whether the episode ids were logged, and not made from the flags.
+        runs: (n,) the environment of each row, if that is known.
     """
     width = max(data.observations[0].numel(), 1)
     head = data[: max(min(MAX_ROWS, MAX_NUMBERS // width), 1)].to("cpu")
@@ -52,7 +59,7 @@ def check_resets(data: "Transitions", *, derived: bool = False, named: bool = Tr
         return
     found = {
         "stuck": None if derived and named else chain.stuck_flag(),
-        "next_step": chain.reset_row(),
+        "next_step": chain.reset_row(None if runs is None else runs[chain.order[chain.firsts]]),
         "same_step": None if derived else chain.reset_as_next(),
     }
     for fault, position in found.items():
@@ -105,9 +112,14 @@ class _Chain:
         return np.r_[self.firsts[1:], len(self.last)] - 1
 
     @cached_property
+    def later(self) -> np.ndarray:
+        """The rows that do not begin an episode."""
+        return np.flatnonzero(~self.last[:-1]) + 1
+
+    @cached_property
     def inner(self) -> np.ndarray:
         """The rows that neither begin nor end an episode."""
-        return np.flatnonzero(~self.last & np.r_[False, ~self.last[:-1]])
+        return self.later[~self.last[self.later]]
 
     @cached_property
     def codes(self) -> np.ndarray:
@@ -129,44 +141,50 @@ class _Chain:
         chained = (self.after[ends] == self.before[firsts]).all(1)
         if not self.derived and chained[ended].mean() < 0.9:
             return None
-        stuck = any(_exceeds(instant[arrived], instant[kind]) for kind in (~ended, ended & ~arrived))
+        stuck = any(
+            _exceeds(instant[arrived], instant[kind]) for kind in (~ended, ended & ~arrived)
+        )
         if not stuck and not self.recur:  # or they begin next to where their predecessors ended
-            here, there = self.before[ends[suspects]], self.before[firsts[suspects]]
+            here, there = self.before[ends[ended & instant]], self.before[firsts[ended & instant]]
             strangers = np.random.default_rng(0).permutation(there)
             gain = np.abs(here - strangers).sum(1) - np.abs(here - there).sum(1)
             stuck = _exceeds(gain > 0, gain < 0, gap=0.8)
         return int(firsts[suspects][0]) if stuck else None
 
-    def reset_row(self) -> int | None:
+    def reset_row(self, runs: np.ndarray | None) -> int | None:
         """A row that only resets has no reward, and leaps from a final state to a first one.
 
-        The first episode of each environment has no such row, and so stands out from the rest.
+        The first episode of each of the ``runs`` has no such row, and so stands out from the rest.
         """
         firsts = self.firsts
         idle = self.unpaid[firsts] & ~self.terminated[firsts] & ~self.truncated[firsts]
         if idle.sum() < max(FEWEST - 2, len(firsts) / 2):
             return None
-        follows = np.ones_like(idle)
+        follows, share, certain = np.ones_like(idle), 1.0, False
         if not self.derived:
             finals = self.ends[(self.terminated | self.truncated)[self.ends]]
-            follows, share = self._resumed(finals)
-            if follows.sum() < FEWEST - 2 or (self.recur and share < 0.8):
-                return None
+            follows, share, certain = self._resumed(finals)
+        if follows.sum() < FEWEST - 2 or (self.recur and share < 0.8):
+            return None
         if self.recur:
-            signs = [self._leaves_final_state(idle)]
-            if self._leap(firsts[follows], self.inner, firsts[follows & idle]):
+            # An end may come from a clock that the states do not show, so last rows seldom count.
+            others = self.later if certain else self.inner
+            suspects = firsts[follows if certain else follows & ~self.terminated[firsts]]
+            if self._leap(suspects, others, firsts[follows & idle], self.unpaid):
                 return int(firsts[follows & idle][-1])
+            signs = [self._leaves_final_state(idle)]
         elif len(self.inner) and (self.derived or idle[follows].all()):
-            unpaid = self.unpaid[self.inner].mean()
-            signs = [idle & self._far(firsts), idle & (unpaid < 0.5)]
+            signs = [idle & self._far(firsts), idle & (self.unpaid[self.inner].mean() < 0.5)]
         else:
             return None
-        for sign in signs:
-            if self.derived:  # the chance that the episodes which stand out come first
-                stands_out = (1 - sign.mean()) ** sign.argmax() <= 0.03 and sign.mean() >= 0.5
+        for sign in (sign for sign in signs if sign.mean() >= 0.5):
+            if self.derived:  # the chance that those which stand out are the ones that come first
+                openers = [0] if runs is None else np.unique(runs, return_index=True)[1]
+                leading = max(sign.argmax(), len(openers) * (not sign[openers].any()))
+                stands_out = (1 - sign.mean()) ** leading <= 0.03
             else:
                 stands_out = (~sign & ~follows).any() and sign[follows].mean() >= 0.6
-            if stands_out and sign.mean() >= 0.5:
+            if stands_out:
                 return int(firsts[sign][0])
         return None
 
@@ -177,35 +195,49 @@ class _Chain:
         suspects = self.ends[cut & (lengths == limit)]
         if len(suspects) < FEWEST or (lengths > limit).any():
             return None
-        follows, share = self._resumed(suspects)
+        follows, share, _ = self._resumed(suspects)
         if follows.sum() < FEWEST - 1:
             return None
         others = ~self.terminated
         others[suspects] = False
         if self.recur:
-            leaps = share >= 0.8 and self._leap(suspects, np.flatnonzero(others), suspects)
+            leaps = share >= 0.8 and self._leap(
+                suspects, np.flatnonzero(others), suspects, self.terminated
+            )
         else:
             fresh = ~np.isin(self.codes[1, suspects], self.codes[0, self.firsts])
             leaps = len(self.inner) > 0 and self._far(suspects[~fresh]).mean() >= 0.75
         return int(suspects[0]) if leaps else None
 
-    def _resumed(self, ends: np.ndarray) -> tuple[np.ndarray, float]:
-        """Which episodes begin where one of ``ends`` led, and the share of those with a partner."""
+    def _resumed(self, ends: np.ndarray) -> tuple[np.ndarray, float, bool]:
+        """Match the states that ``ends`` led to with first states.
+
+        Returns which episodes begin in such a state, the share of ``ends`` that get a partner, and
+        whether they match far better than two halves of the first states match each other.
+        """
         codes = _codes(np.concatenate([self.before[self.firsts], self.after[ends]]))
         firsts, finals = np.split(codes, [len(self.firsts)])
-        begun, ended = (np.bincount(part, minlength=codes.max() + 1) for part in (firsts, finals))
-        return ended[firsts] > 0, np.minimum(begun, ended).sum() / max(len(ends), 1)
+        even, odd, ended = (
+            np.bincount(part, minlength=codes.max() + 1)
+            for part in (firsts[::2], firsts[1::2], finals)
+        )
+        single = (ended - even - odd).clip(0).sum()
+        certain = (ended > 0).sum() >= 8 and 8 * (single + 2) <= np.abs(even - odd).sum()
+        return ended[firsts] > 0, 1 - single / max(len(ends), 1), bool(certain)
 
     def _leaves_final_state(self, idle: np.ndarray) -> np.ndarray:
         """Which episodes begin in a state that no step is taken from, and go to a first state."""
         here, there = self.codes
-        later = np.r_[False, ~self.last[:-1]]
-        barren = ~np.isin(here[self.firsts], np.r_[here[later], here[self.firsts[~idle]]])
+        barren = ~np.isin(here[self.firsts], np.r_[here[self.later], here[self.firsts[~idle]]])
         if self.derived:
             return barren & np.isin(here[0], there[self.firsts[barren]])
         finals = there[self.terminated]
         restarts = np.isin(here[self.firsts[~barren]], there[self.firsts[barren]]).any()
-        return barren & restarts & np.isin(finals, here[self.firsts[barren]]).all()
+        return (
+            barren
+            & restarts
+            & (np.isin(finals, here[self.firsts[barren]]).sum() >= 0.9 * len(finals))
+        )
 
     def _far(self, rows: np.ndarray) -> np.ndarray:
         """Which of the rows move farther than 19 in 20 of the inner ones."""
@@ -214,14 +246,19 @@ class _Chain:
         sizes = (np.abs(moves) / (scale + 1e-6 * scale.max() + 1e-300)).max(1)
         return np.asarray(sizes[rows] > 1.1 * np.quantile(sizes[self.inner], 0.95))
 
-    def _leap(self, suspects: np.ndarray, others: np.ndarray, resets: np.ndarray) -> bool:
-        """Whether ``suspects`` lead elsewhere than ``others`` do, and ``resets`` lead blindly."""
+    def _leap(
+        self, suspects: np.ndarray, others: np.ndarray, resets: np.ndarray, marks: np.ndarray
+    ) -> bool:
+        """Whether ``suspects`` lead elsewhere than ``others`` do, and ``resets`` lead blindly.
+
+        ``marks`` is a truth value that counts as part of where each row leads.
+        """
         here, there = self.codes
         causes = here * (self.actions.max() + 1) + self.actions
-        suspects = suspects[~self.terminated[suspects]][:512]
+        suspects = suspects[:512]
         others = others[np.isin(causes[others], causes[suspects])][:4096]
         rows = np.r_[suspects, others]
-        outcomes = 2 * there[rows] + self.unpaid[rows]
+        outcomes = 2 * np.where(self.terminated[rows], -1, there[rows]) + marks[rows]
         suspected = np.arange(len(rows)) < len(suspects)
         return (
             len(others) >= FEWEST
@@ -253,10 +290,13 @@ def _depends(first: np.ndarray, second: np.ndarray, *, given: np.ndarray) -> boo
     if len(first) < FEWEST:
         return False
     order = given.argsort(kind="stable")
-    first, second, given = (np.unique(c[order], return_inverse=True)[1] for c in (first, second, given))
+    first, second, given = (
+        np.unique(c[order], return_inverse=True)[1] for c in (first, second, given)
+    )
     rows, columns = (given * (part.max() + 1) + part for part in (first, second))
     row_sizes, column_sizes = (
-        counts[codes] for _, codes, counts in (np.unique(p, False, True, True) for p in (rows, columns))
+        counts[codes]
+        for _, codes, counts in (np.unique(p, False, True, True) for p in (rows, columns))
     )
     generator = np.random.default_rng(0)
 

@@ -11,7 +11,7 @@ from ..data.ranges import ReturnRange
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..io.loading import load
-from ..io.options import Ends
+from ..io.options import Droppable, Ends, EpisodeRule, MissingRewards, Resets
 from ..io.streaming import stream
 
 
@@ -47,6 +47,12 @@ class LogFiles(Declared):
     columns: dict[str, Any] | None = None
     ends: Ends | None = None
     time_limit: int | None = None
+    episodes: EpisodeRule | None = None
+    resets: Resets | None = None
+    late_rewards: bool = False
+    missing_rewards: MissingRewards | None = None
+    drop: list[Droppable] | None = None
+    time_format: str | None = None
     text: dict[str, Any] | list[str] | None = None
     decimal: str | None = None
     encoding: str = "utf-8"
@@ -58,6 +64,12 @@ class LogFiles(Declared):
             "columns": self.columns,
             "ends": self.ends,
             "time_limit": self.time_limit,
+            "episodes": self.episodes,
+            "resets": self.resets,
+            "late_rewards": self.late_rewards,
+            "missing_rewards": self.missing_rewards,
+            "drop": self.drop or (),
+            "time_format": self.time_format,
             "text": self.text or (),
             "decimal": self.decimal,
         }

@@ -2,13 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
+import torch
 
+from ..data.hashing import hash_ids
+from ..data.ids import id_numbers
 from ..data.vocabulary import codes_of
+from . import times
 from .columns import natural
 from .readers.base import Column, Sheet
 
@@ -22,6 +25,8 @@ NUMBER = re.compile(
 VECTOR = re.compile(r"(\[|(array|tensor|np\.\w+)\().*\d.*|\(.*\d.*,.*", re.DOTALL)
 # Numbers in dress, such as 12%, $3 or 1.5 kg, and a spreadsheet's #DIV/0!, are not names.
 NOT_A_NAME = re.compile(r"[\W\d]*\d[\W\d]*|\W*\d+[.,]\d+\W*\w*|#.*[!?]")
+PACKED = re.compile(r"[A-Za-z0-9+/]{22,}={0,2}")
+FILL = "Fill it in, or remove that row and the rest of its episode."
 MARKS = {".": ",", ",": "."}
 
 
@@ -57,21 +62,25 @@ class Cells:
         cell = "nothing" if column.blank[index] else repr(column.values[[index]].tolist()[0])
         raise ValueError(f"Row {self.rows[index]} of {name!r} holds {cell[:80]}: {problem}")
 
-    def numbers(self, name: str) -> Column:
+    def numbers(self, name: str, *, nan_is_blank: bool = False) -> Column:
         """Finite numbers, one or an array for each row. Blank cells hold 0."""
-        column = self.columns[name]
-        values = self._parse(name) if column.is_text else column.values
+        values, blank = column = self.columns[name]
+        values = self._parse(name) if column.is_text else values
+        if nan_is_blank and (nan := np.isnan(values)).any():
+            values, blank = np.where(nan, 0, values), blank | nan.reshape(self.count, -1).any(1)
         if values.dtype.kind == "f":
             bad = ~np.isfinite(values).reshape(self.count, -1).all(axis=1)
             if bad.any():
-                self.refuse(
-                    name, bad, "it must be a finite number. Fill it in or drop the episode."
-                )
-        return Column(values, column.blank)
+                self.refuse(name, bad, f"it must be a finite number. {FILL}")
+        return Column(values, blank)
 
-    def scalars(self, name: str) -> Column:
+    def rewards(self, name: str) -> Column:
+        """`scalars`, of which NaN and its spellings are blank."""
+        return self.scalars(name, nan_is_blank=True)
+
+    def scalars(self, name: str, *, nan_is_blank: bool = False) -> Column:
         """One finite number for each row."""
-        values, blank = self.numbers(name)
+        values, blank = self.numbers(name, nan_is_blank=nan_is_blank)
         if values.size != self.count:
             raise ValueError(
                 f"{name!r} has the shape {values.shape}: it must hold one number for each row, "
@@ -86,26 +95,35 @@ class Cells:
             self.refuse(name, bad, "a flag must be 0, 1, true or false.")
         return Column(values != 0, blank)
 
-    def order(self, name: str) -> Column:
-        """Numbers, or ISO 8601 times as seconds."""
+    def clocks(self, name: str, time_format: str | None) -> list[np.ndarray]:
+        """The filled cells as numbers: one array for each way in which their dates can be read."""
         values, blank = self.columns[name]
-        if values.dtype.kind == "O" and re.match(r"\d{4}-\d\d-\d\d", values[0]):
-            try:
-                times = [datetime.fromisoformat(cell) for cell in values]
-            except ValueError as error:
-                raise ValueError(f"{name!r}: {error}. Write every time as ISO 8601.") from None
-            seconds = [time.replace(tzinfo=time.tzinfo or UTC).timestamp() for time in times]
-            return Column(np.array(seconds), blank)
-        return self.scalars(name)
+        filled = values[~blank]
+        dated = self.columns[name].is_text and any(map(times.DATE.fullmatch, filled[:1]))
+        if not (dated or time_format):
+            numbers = self.scalars(name).values[~blank]
+            return [numbers.astype(np.int64) if numbers.dtype.kind in "bu" else numbers]
+        return times.readings(filled, time_format)
+
+    def order(self, name: str, time_format: str | None = None) -> np.ndarray:
+        """Each row's place in time."""
+        blank = self.columns[name].blank
+        if blank.any():
+            self.refuse(name, blank, "every row needs its place in time. Fill it in.")
+        found = self.clocks(name, time_format)
+        if not found:
+            self.refuse(name, ~blank, f"no one date format fits the column. {times.ADVICE}")
+        if len(found) > 1 and len({c.argsort(kind="stable").tobytes() for c in found}) > 1:
+            problem = f"the date format may put the day or the month first. {times.ADVICE}"
+            self.refuse(name, ~blank, problem)
+        return found[0]
 
     def ids(self, names: Sequence[str]) -> np.ndarray:
-        """Whole numbers as they are; other ids, or several columns, as the row each starts in."""
-        columns = [self._id_column(name) for name in names]
-        if len(columns) == 1 and columns[0].dtype.kind == "i":
-            return columns[0]
-        keys = np.stack([np.unique(column, return_inverse=True)[1] for column in columns], axis=1)
-        _, first, inverse = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        return self.rows[first[inverse.reshape(-1)]]
+        """One int64 for each row, which depends on that row's cells alone."""
+        ids, *others = (torch.tensor(self._id_column(name)) for name in names)
+        for other in others:
+            ids = hash_ids(ids, other)
+        return ids.numpy()
 
     def coordinate(
         self, names: Sequence[str], text: Mapping[str, Sequence[str] | None]
@@ -122,6 +140,8 @@ class Cells:
         ]
         given = text.get(names[0])
         known = tuple(sorted(set().union(*cells), key=natural) if given is None else given)
+        if names[0] not in text:
+            check_names(names[0], known, self.count)
         coded = []
         for name, column, filled in zip(names, columns, cells, strict=True):
             for cell in set(filled) if given is None else ():
@@ -140,18 +160,12 @@ class Cells:
         values, blank = self.columns[name]
         if values.dtype.kind != "O":
             values = self.scalars(name).values
-            whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
-            values = values.astype(np.int64) if whole else values
-        else:
-            distinct = set(values)
-            blank = blank | np.isin(values, [cell for cell in distinct if cell.lower() in MISSING])
-            if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})([.,]0{1,2})?", cell) for cell in distinct):
-                numbers = {cell: int(re.split("[.,]", cell)[0]) for cell in distinct}
-                if len(set(numbers.values())) == len(distinct):
-                    values = np.fromiter(map(numbers.get, values), np.int64, self.count)
+        elif spelled := [cell for cell in set(values) if cell.lower() in MISSING]:
+            blank = blank | np.isin(values, spelled)
         if blank.any():
-            self.refuse(name, blank, "every row needs its id. Fill it in.")
-        return values.astype(str) if values.dtype.kind == "O" else values
+            problem = "every row needs its id. Fill it in, or map the field to None in `columns`."
+            self.refuse(name, blank, problem)
+        return id_numbers(values, repr(name))
 
     def _parse(self, name: str) -> np.ndarray:
         values, blank = self.columns[name]
@@ -201,6 +215,24 @@ def are_names(cells: set[str]) -> bool:
         return False
     patterns = (NUMBER, VECTOR, NOT_A_NAME)
     return not any(pattern.fullmatch(cell) for cell in cells for pattern in patterns)
+
+
+def check_names(column: str, names: Collection[str], rows: int) -> None:
+    """Text that is new in almost every row is data in some packing, and names nothing."""
+    packed = len(names) > rows / 2 and all(map(PACKED.fullmatch, names))
+    if packed or len(names) > 0.9 * rows > 90:
+        raise ValueError(
+            f"{column!r} has {len(names):,} different texts in {rows:,} rows, so they look like "
+            "packed or compressed data, not names. Store numbers (in RLlib, with "
+            f"output_compress_columns=[]) or, if they are names, pass text=[{column!r}]."
+        )
+
+
+def among(where: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+    """`where`, cleared outside `rows`."""
+    chosen = np.zeros_like(where)
+    chosen[rows] = where[rows]
+    return chosen
 
 
 def _marked(cell: str) -> bool:

@@ -5,16 +5,21 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 ColumnMap = Mapping[str, str | Sequence[str] | None]
+Fields = dict[str, list[str]]  # the columns of each field that is present
 
 _STATES = ("observations", "observation", "obs", "states", "state", "s")
+_IDS = ("s", "", "id", "index", "idx")
 # Names are compared in lower case without punctuation. One letter yields to any longer name.
 NAMES: dict[str, tuple[str, ...]] = {
     "next_observations": (
         *(f"{prefix}{state}" for prefix in ("next", "new") for state in _STATES),
         *(f"{state}{suffix}" for suffix in ("next", "prime", "tp1", "after") for state in _STATES),
-        *("sp", "st1", "statet1", "obst1"),
+        *("sp", "st1", "statet1", "obst1", "nextstatefeatures"),
     ),
-    "observations": (*_STATES, "currentstate", "statebefore", "obsbefore", "statet", "obst"),
+    "observations": (
+        *_STATES,
+        *("currentstate", "statebefore", "obsbefore", "statet", "obst", "statefeatures"),
+    ),
     "actions": ("actions", "action", "acts", "act", "a"),
     "rewards": ("rewards", "reward", "rews", "rew", "r"),
     "terminations": (
@@ -29,24 +34,32 @@ NAMES: dict[str, tuple[str, ...]] = {
     "episode_ids": (
         *("episodeids", "episodeid", "episodes", "episode", "episodeindex", "episodeidx"),
         *("episodenumber", "ep", "epid", "epsid", "trajectory", "trajectoryid", "traj", "trajid"),
+        "mdpid",
     ),
-    "runs": tuple(
-        f"{run}{suffix}"
-        for run in ("run", "env", "worker", "session", "patient", "subject")
-        for suffix in ("s", "", "id", "index", "idx")
+    "cluster_ids": (
+        *("clusterids", "clusterid"),
+        *(f"{who}{end}" for who in ("patient", "subject", "participant", "user") for end in _IDS),
     ),
+    "runs": tuple(f"{run}{end}" for run in ("run", "env", "worker", "session") for end in _IDS),
+    "files": ("files", "sourcefile"),
+    "reset_rows": ("resetrows",),
     "episode_starts": ("episodestarts", "episodestart", "isfirst"),
     "final_rows": ("finalrows", "islast"),
     "group_ids": ("groupids", "groupid", "groups", "group"),
-    "steps": ("steps", "step", "stepid", "stepindex", "stepidx", "timesteps", "timestep", "t"),
+    "steps": (
+        *("steps", "step", "stepid", "stepindex", "stepidx", "timesteps", "timestep", "t"),
+        *("frameindex", "sequencenumber"),
+    ),
     "times": ("times", "time", "timestamp"),
 }
 VECTORS = ("next_observations", "observations", "actions")
-IDS = ("episode_ids", "group_ids", "runs")
+IDS = ("episode_ids", "group_ids", "cluster_ids", "runs")
+OUTCOMES = ("rewards", "terminations", "truncations", "dones")
 
 
 def key(name: str) -> str:
     """A column's name without case, padding or punctuation; a prime stands for "next"."""
+    name = name.removeprefix("_meta.")  # the group in which Tianshou keeps its arrays
     return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w)['′’](?!\w)", "next", name.casefold()))
 
 
@@ -68,7 +81,7 @@ def count_known(cells: Sequence[str], mapping: ColumnMap) -> int:
     )
 
 
-def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[str]]:
+def match_columns(names: Sequence[str], mapping: ColumnMap) -> Fields:
     """Give each field that is present its columns, in the order of its coordinates.
 
     `mapping` goes from a field to a column, a pattern such as "lab_*", a list, or None to leave
@@ -82,7 +95,10 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[st
     free = [name for name in names if name not in taken]
     for field in NAMES:
         if field == "runs" and fields["episode_ids"]:
-            fields[field] = []
+            fields.setdefault(field, [])
+        elif field == "cluster_ids" and field not in fields:
+            parts = fields["episode_ids"] if len(fields["episode_ids"]) > 1 else []
+            fields[field] = _recognise(field, [*free, *parts, *fields.get("runs", ())])
         elif field not in fields:
             fields[field] = _recognise(field, free)
             free = [name for name in free if name not in fields[field]]
@@ -102,7 +118,7 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> dict[str, list[st
                     "each step. Map 'observations', and 'next_observations' if there are any."
                 )
     for field, columns in fields.items():
-        if len(columns) > 1 and field not in VECTORS + IDS:
+        if len(columns) > 1 and field not in (*VECTORS, *IDS, "terminations"):
             raise ValueError(f"{field} takes one column, not {_listed(columns)}: choose one.")
         for name in columns:
             if names.count(name) > 1:
@@ -126,7 +142,7 @@ def find(wanted: str, names: Sequence[str]) -> list[str]:
 def field_called(name: str) -> str:
     """The field that a key of the user's mapping stands for."""
     for field, names in NAMES.items():
-        if key(name) in names:
+        if key(name) in names or (field, key(name)) == ("cluster_ids", "cluster"):
             return field
     raise ValueError(
         f"{name!r} is not a field. `columns` goes from field to column, as in "
@@ -137,6 +153,9 @@ def field_called(name: str) -> str:
 def _recognise(field: str, names: Sequence[str]) -> list[str]:
     """The columns whose names are usual for `field`: one, or one for each coordinate."""
     whole = [name for name in names if key(name) in NAMES[field]]
+    if field in OUTCOMES:  # LeRobot and TorchRL keep a step's outcome under `next`
+        nested = (name for name in names if name.lower().startswith("next."))
+        whole = [name for name in nested if key(name[5:]) in NAMES[field]] or whole
     families: dict[tuple[str, bool], list[tuple[int, str]]] = {}
     for name in names if field in VECTORS else ():
         if name not in whole and (part := _component(name, field)):
@@ -166,14 +185,14 @@ def _component(name: str, field: str) -> tuple[str, str] | None:
     words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"['′’]", " next ", name.casefold()))
     if len(words) > 2 and words[-1] == "next":
         words = [words[-1], *words[:-1]]
-    for length in (2, 1):
+    for length in (3, 2, 1):
         stem, label = "".join(words[:length]), "_".join(words[length:])
         if label and stem in NAMES[field] and (label.isdigit() or len(stem) > 1):
             return stem, label
     return None
 
 
-def _successors(fields: dict[str, list[str]], free: Sequence[str]) -> list[str]:
+def _successors(fields: Fields, free: Sequence[str]) -> list[str]:
     """The columns of the next observation, in the order of those of the observation."""
     current, following = fields["observations"], fields["next_observations"]
     if len(current) == 1 and len(following) == 1:

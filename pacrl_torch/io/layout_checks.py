@@ -1,13 +1,16 @@
 """Refuse a file whose other columns suggest that it is being read in the wrong way."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from .boundaries import Layout
+from . import times
+from .boundaries import FLAGS, Layout
 from .cells import Cells
-from .columns import NAMES, field_called, key
+from .columns import NAMES, Fields, field_called, key
 from .options import Options
+from .ordering import REPEATS
 from .readers.base import Sheet
 
 DATES = ("date", "datetime")
@@ -20,25 +23,61 @@ def witnesses(names: Sequence[str]) -> list[str]:
 
 def check_layout(
     sheet: Sheet,
-    fields: dict[str, list[str]],
+    cells: Cells,
+    fields: Fields,
     states: np.ndarray,
     layout: Layout,
     options: Options,
     clocks: list[str],
 ) -> None:
-    """Check each reading that the user has not settled through ``columns``."""
+    """Check each reading that the user has not settled through the options."""
     mapped = set(map(field_called, options.columns))
     used = {name for columns in fields.values() for name in columns}
     unused = [name for name in sheet.names if name not in used]
     if "next_observations" not in fields and "observations" not in mapped:
         _check_pair(sheet, fields["observations"], states, layout)
     if "episode_ids" in fields and not mapped & {"episode_ids", "runs"}:
-        for name in unused:
-            if key(name) in NAMES["runs"]:
-                _check_runs(sheet, name, fields["episode_ids"][0], layout, options)
-    if "steps" not in fields and "times" not in mapped:
+        runs = [name for name in unused if key(name) in NAMES["runs"]]
+        for name in runs + fields.get("cluster_ids", []):
+            _check_runs(sheet, name, fields["episode_ids"][0], layout, options)
+    unchecked = not fields.keys() & {"steps", "next_observations"}
+    if "episode_ids" in fields and unchecked and options.episodes is None:
+        _check_reuse(cells, fields, layout)
+    if "steps" not in fields and "times" not in mapped and not layout.last.all():
         for name in clocks + [name for name in unused if key(name) in DATES]:
             _check_clock(sheet, name, layout, options)
+
+
+def _check_reuse(cells: Cells, fields: Fields, layout: Layout) -> None:
+    """Files that each count their episodes from 0 may have been joined.
+
+    The rows of a low id then lie much farther apart than steps otherwise do.
+    """
+    inner = np.flatnonzero(~layout.last)
+    here, there = layout.steps[inner], layout.steps[inner + 1]
+    gaps = np.abs(cells.rows[there] - cells.rows[here])
+    apart = (gaps > 1) & (np.sum(gaps == 1) > 0.6 * len(gaps))
+    for name in fields.get("files", ()):
+        crosses = cells.columns[name].values[here] != cells.columns[name].values[there]
+        alone = layout.last.sum() == 1 and cells.rows[0] == 1
+        apart |= crosses & (alone | (gaps > 2 * gaps[~crosses].max(initial=0.5)))
+    ends = np.flatnonzero(layout.last)
+    closed = np.zeros(len(ends), dtype=bool)  # a flag at its end shows that no other end is hidden
+    for name in (name for field in FLAGS for name in fields.get(field, ())):
+        closed |= cells.flags(name).values[layout.steps[ends]]
+    if closed[np.searchsorted(ends, inner[apart])].all():
+        return
+    for name in fields["episode_ids"]:
+        for cell in set(cells.columns[name].values[there[apart]].reshape(-1).tolist()):
+            if re.fullmatch(r"\D*0*\d(\.0)?", str(cell)):
+                where = (cells.columns[name].values.reshape(-1) == cell) & np.isin(
+                    np.arange(cells.count), there[apart]
+                )
+                problem = (
+                    f"so do rows far from it, and nothing shows them to be one episode. {REPEATS}"
+                    " If each id is one episode, pass episodes='ids'."
+                )
+                cells.refuse(name, where, problem)
 
 
 def _check_runs(sheet: Sheet, name: str, episode: str, layout: Layout, options: Options) -> None:
@@ -80,14 +119,26 @@ def _check_pair(sheet: Sheet, names: list[str], values: np.ndarray, layout: Layo
 def _check_clock(sheet: Sheet, name: str, layout: Layout, options: Options) -> None:
     """A column called `time` may be a time of day, so it is not sorted by unless that is asked."""
     try:
-        times, blank = Cells(sheet, [name], [], options.decimal).order(name)
-    except ValueError:
+        cells = Cells(sheet, [name], [name] if options.time_format else [], options.decimal)
+        found = cells.clocks(name, options.time_format)
+    except ValueError:  # no clock at all, such as "morning"
         return
-    steps = layout.steps
-    if layout.ids is None or len(times) <= steps.max() or blank.any():
+    blank = cells.columns[name].blank
+    if len(blank) <= layout.steps.max():
         return
-    if ((times[steps[1:]] < times[steps[:-1]]) & ~layout.last[:-1]).any():
+    keep = "columns={'times': None} keeps the file's order."
+    if not found:
+        problem = f"no one date format fits, so the order is unchecked. {times.ADVICE} Or {keep}"
+        cells.refuse(name, ~blank, problem)
+    filled = ~blank[layout.steps]
+    rows = (np.cumsum(~blank) - 1)[layout.steps[filled]]
+    same = np.diff((np.cumsum(layout.last) - layout.last)[filled]) == 0
+    faults = [(same & (clock[rows[1:]] < clock[rows[:-1]])).any() for clock in found]
+    if any(faults):
+        doubt = (
+            "" if all(faults) else f" in one of the date formats that fit it. {times.ADVICE[:-1]}"
+        )
         raise ValueError(
-            f"The rows of an episode are not in the order of {name!r}. Pass "
-            f"columns={{'times': {name!r}}} to sort by it, or None there to keep the file's order."
+            f"The rows of an episode are not in the order of {name!r}{doubt}. Pass "
+            f"columns={{'times': {name!r}}} to sort by it; {keep}"
         )

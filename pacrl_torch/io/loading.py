@@ -2,31 +2,38 @@
 
 import glob
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from .assembly import assemble
 from .columns import ColumnMap, natural
 from .logs import Logs, Report
-from .options import Ends, Options, Text
-from .readers import arrays, episodic, parquet, tables
+from .options import Droppable, Ends, EpisodeRule, MissingRewards, Options, Resets, Text
+from .readers import arrays, episodic, frames, parquet, tables
 from .readers.base import Sheet
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 CSV = (".csv", ".tsv", ".tab", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")
-PARQUET = (".parquet", ".pq")
+PARQUET = parquet.SUFFIXES
 HDF5 = (".h5", ".hdf5", ".hdf")
 
 
 def load(
-    path: Paths,
+    path: Paths | Any,
     *,
     columns: ColumnMap | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
+    episodes: EpisodeRule | None = None,
+    resets: Resets | None = None,
+    late_rewards: bool = False,
+    missing_rewards: MissingRewards | None = None,
+    drop: Sequence[Droppable] = (),
+    time_format: str | None = None,
     text: Text = (),
     decimal: str | None = None,
     encoding: str = "utf-8",
@@ -35,12 +42,24 @@ def load(
 
     Args:
         path: a CSV, TSV, JSON Lines, `.npz` or HDF5 (D4RL, d3rlpy) file; a Minari dataset's
-            folder; or Parquet, as a file, a folder, a pattern or a list of shards.
+            folder; or Parquet, as a file, a folder, a pattern or a list of shards. Or a table in
+            memory: a pandas or polars frame, or a dictionary of arrays.
         columns: from a field to its column, for names that are not the usual ones:
             `{"rewards": "profit", "observations": ["age", "lab_*"]}`. None leaves a field out.
         ends: how episodes ended, where the file has only `done` or no flags at all.
         time_limit: the alternative to `ends`: episodes of this many steps were truncated, and
             shorter ones terminated.
+        episodes: what one episode is: each of the "rows"; "chains" of rows that continue one
+            another; "blocks" of adjacent rows with one id; or all rows with one of the "ids".
+        resets: when the environment was reset: on the "next_step", in a row of its own; on the
+            "same_step", in place of the final observation; only "at_truncation" or
+            "after_last_flag", so that rows after a termination are no steps; or "as_logged".
+        late_rewards: whether a row's reward belongs to the step into it.
+        missing_rewards: the number that a blank reward stands for, or "truncate" to end the
+            episode's log there.
+        drop: what may be left out: "padding", a buffer's unused rows of zeros; "last_rewards",
+            the rewards of last rows that are no transition.
+        time_format: of the column of times, for `strptime`, where it is ambiguous or unusual.
         text: columns that hold names though some look like numbers. A mapping from a column to
             its names also fixes their codes, as a prior that is carried between files needs.
         decimal: "." or ",", for a file whose numbers all look like 1,234.
@@ -53,32 +72,44 @@ def load(
         ValueError: if the file is malformed or ambiguous, naming the row or field and the remedy.
     """
     options = Options(
-        columns=columns or {}, ends=ends, time_limit=time_limit, text=text, decimal=decimal
+        columns=columns or {},
+        ends=ends,
+        time_limit=time_limit,
+        episodes=episodes,
+        resets=resets,
+        late_rewards=late_rewards,
+        missing_rewards=missing_rewards,
+        drop=drop,
+        time_format=time_format,
+        text=text,
+        decimal=decimal,
     )
-    paths = expand(path)
-    with naming(paths) as source, _open(paths, options, encoding) as sheet:
-        data = assemble(sheet, options, source)
+    if isinstance(path, Mapping):
+        data = assemble(frames.dictionary_sheet(path), options, "the dictionary")
+    elif frames.frame_library(path):
+        with frames.open_frame(path) as sheet:
+            data = assemble(sheet, options, "the frame")
+    else:
+        paths = expand(path)
+        with naming(paths) as source, _open(paths, options, encoding) as sheet:
+            data = assemble(sheet, options, source)
     warn_of_doubts(data.report)
     return data
 
 
 def expand(paths: Paths) -> list[Path]:
     """The files that paths, folders of Parquet shards and patterns stand for, each sorted."""
-    if hasattr(paths, "shape") or isinstance(paths, dict):
-        raise ValueError(
-            f"Got a {type(paths).__name__}, not a path. Save it as CSV or Parquet, or pass its "
-            "columns to Transitions."
-        )
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | Mapping)
     found: list[Path] = []
-    for given in [paths] if isinstance(paths, str | PathLike) else paths:
+    for given in paths if several and not frames.frame_library(paths) else [paths]:  # type: ignore[union-attr]
+        if not isinstance(given, str | PathLike):
+            raise ValueError(
+                f"Got a {type(given).__name__}, not a path. `load` also takes one pandas or polars "
+                "frame, or a dictionary of arrays."
+            )
         path = Path(given).expanduser()
         if path.is_dir() and not episodic.minari_folder(path):
-            matches = [
-                file
-                for file in path.rglob("*")
-                if file.suffix.lower() in PARQUET and file.is_file() and file.name[0] not in "._"
-            ]
-            if not matches:
+            if not (matches := parquet.shards_in(path)):
                 raise ValueError(f"{path} holds no Parquet shards or Minari dataset: name a file.")
         elif path.exists():
             matches = [path]

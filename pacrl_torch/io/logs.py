@@ -8,6 +8,7 @@ from ..data.vocabulary import Vocabulary
 
 FINAL_ROW = "each holds only an episode's final observation."
 NO_SUCCESSOR = "each ends a truncated episode and has no next observation; its own is the last."
+NO_REWARD = "each lacks its reward, or follows a row that does."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,11 @@ class Report:
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+
+    @property
+    def last_steps_dropped(self) -> bool:
+        """Whether some truncated episode went on for a step that is no transition."""
+        return NO_SUCCESSOR in self.left_out or NO_REWARD in self.left_out
 
     def __add__(self, other: "Report") -> "Report":
         """The report of two batches of one source."""
@@ -93,8 +99,7 @@ class Logs(Transitions):
         action_vocabulary: Vocabulary | None,
     ) -> None:
         vars(self).update(vars(data))
-        self.report, self.lost_episodes = report, report.lost_episodes
-        self.last_steps_dropped = NO_SUCCESSOR in report.left_out
+        self.report, self.last_steps_dropped = report, report.last_steps_dropped
         self.vocabulary, self.action_vocabulary = vocabulary, action_vocabulary
 
 

@@ -1,13 +1,19 @@
 """What a user can say about a log that its file does not."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Real
+from typing import Literal, get_args
 
 from ..data.checks import check_count
 from .columns import ColumnMap, find
 
 Ends = Literal["terminated", "truncated"]
+EpisodeRule = Literal["ids", "blocks", "chains", "rows"]
+Resets = Literal["next_step", "same_step", "at_truncation", "after_last_flag", "as_logged"]
+Droppable = Literal["padding", "last_rewards"]
+MissingRewards = float | Literal["truncate"]
 Text = Mapping[str, Sequence[str] | None] | Sequence[str]
 
 
@@ -18,14 +24,31 @@ class Options:
     columns: ColumnMap = field(default_factory=dict)
     ends: Ends | None = None
     time_limit: int | None = None
+    episodes: EpisodeRule | None = None
+    resets: Resets | None = None
+    late_rewards: bool = False
+    missing_rewards: MissingRewards | None = None
+    drop: Sequence[Droppable] = ()
+    time_format: str | None = None
     text: Text = ()
     decimal: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping):
             raise ValueError("columns must map fields to columns, as in {'rewards': 'profit'}.")
-        if self.ends not in (None, "terminated", "truncated"):
-            raise ValueError(f"ends must be 'terminated' or 'truncated', not {self.ends!r}.")
+        drops = [self.drop] if isinstance(self.drop, str) else self.drop
+        for name, given, kind in (
+            ("ends", self.ends, Ends),
+            ("episodes", self.episodes, EpisodeRule),
+            ("resets", self.resets, Resets),
+            *(("drop", each, Droppable) for each in drops),
+        ):
+            if given is not None and given not in get_args(kind):
+                choices = " or ".join(map(repr, get_args(kind)))
+                raise ValueError(f"{name} must be {choices}, not {given!r}.")
+        fill = self.missing_rewards
+        if fill not in (None, "truncate") and not (isinstance(fill, Real) and math.isfinite(fill)):
+            raise ValueError(f"missing_rewards must be a number or 'truncate', not {fill!r}.")
         if self.time_limit is not None:
             check_count(self.time_limit, "time_limit")
         if self.ends and self.time_limit:

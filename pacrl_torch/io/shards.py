@@ -8,22 +8,25 @@ import math
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
-from .assembly import assemble
-from .cells import MISSING, are_names
-from .columns import match_columns, natural
+from .assembly import assemble, find_fields
+from .boundaries import FLAGS
+from .cells import MISSING, are_names, check_names
+from .columns import natural
 from .layout_checks import witnesses
 from .logs import Logs
 from .options import Options
-from .readers.parquet import parquet_relation
+from .readers.parquet import exact_sheet, parquet_relation, shard_relation
 from .readers.tables import clean_text, leaves, typed_sheet
 
 MAX_BATCH_ROWS = 250_000
 MAX_BATCH_NUMBERS = 2**22
 MAX_NAMES = 2**20
+NESTED = ("episode_ids", "group_ids", "cluster_ids")  # each lies within the next
 
 
 class Shards:
@@ -33,10 +36,10 @@ class Shards:
         self, database: DuckDBPyConnection, paths: Sequence[Path], options: Options, source: str
     ) -> None:
         self.database, self.source = database, source
-        self.table = parquet_relation(database, paths)
+        self.table = shard_relation(database, paths)
         self.expressions = leaves(self.table)
-        self.fields = match_columns(list(self.expressions), options.columns)
-        if "episode_ids" not in self.fields:
+        self.fields = find_fields(list(self.expressions), options)
+        if "episode_ids" not in self.fields and options.episodes != "rows":
             raise ValueError(
                 "A stream needs a column of episode ids, to keep each episode in one piece. Add "
                 "one, map it with columns={'episode_ids': 'its name'}, or use `load`."
@@ -45,15 +48,18 @@ class Shards:
         if self.rows == 0:
             raise ValueError("The files are empty: they need at least one row.")
         self.options = replace(options, text=self._names(options))
-        if "group_ids" in self.fields:
-            self._check_groups()
+        self.nested = [field for field in NESTED if field in self.fields]
+        for inner, outer in pairwise(self.nested):
+            self._check_nested(inner, outer)
+        if options.resets == "next_step" and "reset_rows" not in self.fields:
+            self._mark_reset_rows()
 
     def batches(
         self, folder: Path, batch_rows: int | None, rank: int, processes: int
     ) -> Iterator[Logs]:
         """The batches of one process. `folder` holds the buckets meanwhile."""
         rounds = math.ceil(self.rows / (batch_rows or self._batch_rows()) / processes)
-        unit = self._hash("group_ids" if "group_ids" in self.fields else "episode_ids")
+        unit = self._hash(self.nested[-1]) if self.nested else "hash(row_number() OVER ())"
         used = dict.fromkeys(name for names in self.fields.values() for name in names)
         used |= dict.fromkeys(witnesses(list(self.expressions)))
         aliases = {name: f"cell{index}" for index, name in enumerate(self.expressions)}
@@ -74,7 +80,7 @@ class Shards:
             shutil.rmtree(bucket)
             batch = self.database.table("batch")
             positions = batch.project("position").fetchnumpy()["position"]
-            sheet = typed_sheet("Parquet", batch, aliases)
+            sheet = exact_sheet("Parquet", batch, aliases)
             yield assemble(replace(sheet, rows=positions), self.options, self.source)
 
     def _column(self, name: str) -> DuckDBPyRelation:
@@ -85,7 +91,10 @@ class Shards:
 
     def _hash(self, field: str) -> str:
         parts = (
-            clean_text(self.expressions[name]) if self._is_text(name) else self.expressions[name]
+            # 7 and 7.0 are one id, as `id_numbers` reads them.
+            f"regexp_replace({clean_text(self.expressions[name])}, '[.,]00?$', '')"
+            if self._is_text(name)
+            else self.expressions[name]
             for name in self.fields[field]
         )
         return f"hash({', '.join(parts)})"
@@ -111,18 +120,36 @@ class Shards:
                 ).fetchall()
             } - {""}
             if names[0] in text or are_names(cells):
+                if names[0] not in text:
+                    check_names(names[0], cells, self.rows)
                 if len(cells) > MAX_NAMES:
                     raise ValueError(f"{names[0]!r} has over {MAX_NAMES:,} names: store numbers.")
                 known = (cell for cell in cells if cell.lower() not in MISSING)
                 text[names[0]] = tuple(sorted(known, key=natural))
         return text
 
-    def _check_groups(self) -> None:
+    def _check_nested(self, inner: str, outer: str) -> None:
         """An episode in two groups would land in two batches, where neither could notice."""
-        episode, group = self._hash("episode_ids"), self._hash("group_ids")
-        mixed = self.table.aggregate(f"min({group}) <> max({group}) AS mixed", episode)
+        if self.options.episodes == "blocks" and inner == "episode_ids":
+            return
+        unit = self._hash(outer)
+        mixed = self.table.aggregate(f"min({unit}) <> max({unit}) AS mixed", self._hash(inner))
         if mixed.filter("mixed").limit(1).fetchall():
+            small, large = inner.removesuffix("_ids"), outer.removesuffix("_ids")
             raise ValueError(
-                "One episode id occurs in two groups. If episodes are numbered within groups, "
-                "list both columns, as in columns={'episode_ids': ['group', 'episode']}."
+                f"One {small} id occurs in two {large}s. If {small}s are numbered within {large}s, "
+                f"pass columns={{{inner!r}: {self.fields[outer] + self.fields[inner]}}}; if they "
+                f"are no {large}s, pass columns={{{outer!r}: None}}."
             )
+
+    def _mark_reset_rows(self) -> None:
+        """Add a column for the rows that follow an end, which their own batch could not tell."""
+        flags = [self.expressions[name] for field in FLAGS for name in self.fields.get(field, ())]
+        ended = " OR ".join(["false", *(f"{flag}::BOOLEAN" for flag in flags)])
+        run = f"PARTITION BY {self._hash('runs')}" if "runs" in self.fields else ""
+        self.table = (
+            self.table.project('*, row_number() OVER () AS "file row"')
+            .project(f'*, lag({ended}, 1, false) OVER ({run} ORDER BY "file row") AS reset_rows')
+            .order('"file row"')
+        )
+        self.expressions["reset_rows"], self.fields["reset_rows"] = "reset_rows", ["reset_rows"]

@@ -16,12 +16,12 @@ from torch import Tensor, distributed
 
 from ..data.checks import check_count
 from ..data.source import TransitionStream
-from ..data.transitions import FIELDS, Transitions
+from ..data.transitions import ANNOTATIONS, FIELDS, Transitions
 from ..data.vocabulary import Vocabulary
 from .columns import ColumnMap
 from .loading import PARQUET, Paths, expand, naming, warn_of_doubts
-from .logs import NO_SUCCESSOR, Report
-from .options import Ends, Options, Text
+from .logs import Report
+from .options import Droppable, Ends, EpisodeRule, MissingRewards, Options, Resets, Text
 from .readers.tables import connect
 from .shards import Shards
 
@@ -34,6 +34,12 @@ def stream(
     columns: ColumnMap | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
+    episodes: EpisodeRule | None = None,
+    resets: Resets | None = None,
+    late_rewards: bool = False,
+    missing_rewards: MissingRewards | None = None,
+    drop: Sequence[Droppable] = (),
+    time_format: str | None = None,
     text: Text = (),
     decimal: str | None = None,
     batch_rows: int | None = None,
@@ -44,15 +50,25 @@ def stream(
     The files are read and checked once, here, and kept as batches of whole units in a temporary
     folder that goes with the stream. They need a column of episode ids; rows may be in any order.
     Under `torchrun`, every process makes the same call and gets its own share of the units.
+    The options that are not described here are those of `load`.
 
     Args:
         paths: a file, a folder, a pattern or a list of them.
-        columns, ends, time_limit, text, decimal: as for `load`.
         batch_rows: about how many rows to hold at a time; by default 250,000, or fewer wide ones.
         scratch: where to make the temporary folder, which is about as large as the data in memory.
     """
     options = Options(
-        columns=columns or {}, ends=ends, time_limit=time_limit, text=text, decimal=decimal
+        columns=columns or {},
+        ends=ends,
+        time_limit=time_limit,
+        episodes=episodes,
+        resets=resets,
+        late_rewards=late_rewards,
+        missing_rewards=missing_rewards,
+        drop=drop,
+        time_format=time_format,
+        text=text,
+        decimal=decimal,
     )
     if batch_rows is not None:
         check_count(batch_rows, "batch_rows")
@@ -91,14 +107,16 @@ class ParquetStream(TransitionStream):
             outcome = self._prepare(paths, options, batch_rows)
         except ValueError as error:
             outcome = str(error)
+        except BaseException:
+            self.close()
+            raise
         # A fault that one process finds is raised by all, so that none waits for it.
         outcomes = self._from_all(outcome)
         if faults := [fault for fault in outcomes if isinstance(fault, str)]:
             self.close()
             raise ValueError(faults[0])
         self.report = reduce(add, outcomes)
-        self.lost_episodes = outcomes[self.rank].lost_episodes
-        self.last_steps_dropped = NO_SUCCESSOR in self.report.left_out
+        self.last_steps_dropped = self.report.last_steps_dropped
 
     def __len__(self) -> int:
         """The number of transitions, over all processes."""
@@ -107,9 +125,9 @@ class ParquetStream(TransitionStream):
     def __iter__(self) -> Iterator[Transitions]:
         for path in self._batches:
             fields = load_file(path)
-            rows = fields.pop("file_rows")
-            batch = Transitions(**fields)
-            batch.file_rows = rows
+            rows, lost = fields.pop("file_rows"), fields.pop("lost_siblings", None)
+            batch = Transitions(**fields, resets="as_logged")
+            batch.file_rows, batch.lost_siblings = rows, lost
             yield batch
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -142,10 +160,11 @@ class ParquetStream(TransitionStream):
             buckets = self._folder / "buckets"
             for batch in shards.batches(buckets, batch_rows, self.rank, self.processes):
                 self._batches.append(self._folder / f"{len(self._batches)}.safetensors")
-                fields = {name: getattr(batch, name) for name in (*FIELDS, "file_rows")}
+                fields = {name: getattr(batch, name) for name in FIELDS + ANNOTATIONS}
                 present = {name: field for name, field in fields.items() if field is not None}
                 save_file(present, self._batches[-1])
                 self.vocabulary, self.action_vocabulary = batch.vocabulary, batch.action_vocabulary
+                self.lost_episodes += batch.lost_episodes
                 reports.append(batch.report)
             if not reports:
                 raise ValueError(f"Too few episodes for {self.processes} processes: start fewer.")
