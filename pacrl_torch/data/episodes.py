@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -92,20 +93,28 @@ class Episodes:
         """Return the episodes that a mask or an index picks."""
         return self.cut(self.starts[chosen], self.lengths[chosen], self.units[chosen])
 
-    def mean_by_unit(self, values: Tensor, *, lost: float | None = None) -> Tensor:
+    def mean_by_unit(
+        self, values: Tensor, *, lost: float | Literal["skip"] | None = None
+    ) -> Tensor:
         """(units,) the mean of a per-episode quantity over each unit's episodes.
 
-        ``lost`` stands in for each episode that the unit lost. A bound must pass the worst case,
-        since the episodes that remain were chosen by their outcome.
+        ``lost`` stands in for each episode that the unit lost, and is required if there are any.
+        Those that remain were chosen by their outcome, so a bound must pass the worst case, and
+        only an estimate may pass "skip".
         """
         if self.data.group_ids is None and self.data.cluster_ids is None:
             return values
         unit = self.leads.cumsum(0) - 1
         sizes = unit.bincount()
         totals = values.new_zeros(len(sizes)).index_add_(0, unit, values)
-        if lost is None:
-            return totals / sizes
         missing = self.lost_siblings[self.leads].to(totals.dtype)
+        if lost == "skip" or not missing.any():
+            return totals / sizes
+        if lost is None:
+            raise ValueError(
+                "Some groups or clusters lost an episode that has one row and no final "
+                "observation, so their other episodes are a biased sample. Log final observations."
+            )
         return (totals + lost * missing) / (sizes + missing)
 
     def pieces(self, *, longest: int, rows: int) -> Iterator["Episodes"]:

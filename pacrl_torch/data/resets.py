@@ -10,13 +10,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+
+from .dependence import depends, exceeds, row_codes
 
 if TYPE_CHECKING:
     from .transitions import Transitions
 
-MAX_ROWS, MAX_NUMBERS = 2**17, 2**22
+MAX_SCANNED = 2**23  # rows in which episodes are looked for
+MAX_ROWS, MAX_NUMBERS = 2**16, 2**21  # what is kept of them
 FEWEST = 5  # episodes that must show a fault
-SHUFFLES, DEVIATIONS = 200, 7  # a dependence must beat every shuffle, and their mean by this much
 
 FAULTS = {
     "next_step": (
@@ -27,6 +30,10 @@ FAULTS = {
     "same_step": (
         "The next observation of row {row}, as of other truncated rows, is the first of a new "
         "episode, not the final one. Log the final observation, or load with resets='same_step'."
+    ),
+    "late": (
+        "The end flag of row {row}, like the others, stands on the first row of the next episode, "
+        "as in CleanRL's buffers. Move the flags up, or map their column to 'episode_starts'."
     ),
     "stuck": (
         "The termination flag stays on in row {row}, and after other terminations, with no reset "
@@ -52,26 +59,28 @@ def check_resets(
         named: whether the episode ids were logged, and not made from the flags.
         runs: (n,) the environment of each row, if that is known.
     """
-    width = max(data.observations[0].numel(), 1)
-    head = data[: max(min(MAX_ROWS, MAX_NUMBERS // width), 1)].to("cpu")
-    chain = _Chain.of(head, derived)
-    if len(chain.firsts) < FEWEST:
+    if len(data) < FEWEST or len((chain := _Chain.of(data, derived)).firsts) < FEWEST:
         return
     found = {
         "stuck": None if derived and named else chain.stuck_flag(),
+        "late": chain.late_flag() if derived and not named else None,
         "next_step": chain.reset_row(None if runs is None else runs[chain.order[chain.firsts]]),
         "same_step": None if derived else chain.reset_as_next(),
     }
     for fault, position in found.items():
         if position is not None:
             row = int(chain.order[position])
-            cause = FAULTS[fault].format(row=row if head.file_rows is None else head.file_rows[row])
+            cause = FAULTS[fault].format(row=row if data.file_rows is None else data.file_rows[row])
             raise ValueError(f"{cause} If the rows are right, pass resets='as_logged'.")
 
 
 @dataclass
 class _Chain:
-    """Rows in episode order. Each test returns the position of a faulty row, or None."""
+    """Rows in episode order. Each test returns the position of a faulty row, or None.
+
+    The earliest episodes are ``whole``, and later ones have only their first and last rows.
+    ``order`` gives each position's row, and ``lengths`` is for each episode.
+    """
 
     order: np.ndarray
     before: np.ndarray
@@ -81,26 +90,43 @@ class _Chain:
     terminated: np.ndarray
     truncated: np.ndarray
     last: np.ndarray
+    whole: np.ndarray
+    lengths: np.ndarray
     derived: bool
 
     @classmethod
     def of(cls, data: "Transitions", derived: bool) -> "_Chain":
-        order, last = np.arange(len(data)), (data.terminations | data.truncations).numpy()
-        if data.episode_ids is not None:
-            _, first, episode = np.unique(data.episode_ids.numpy(), True, True)
-            order = first[episode].argsort(kind="stable")
-            last = np.r_[np.diff(episode[order]) != 0, True]
+        room = max(min(MAX_ROWS, MAX_NUMBERS // max(data.observations[0].numel(), 1)), 2)
+        order, firsts, lengths = _episodes(data[:MAX_SCANNED], room // 2)
+        counts = np.clip(room - (lengths.cumsum() - lengths), 0, lengths)  # of the whole part
+        sizes = np.maximum(counts, np.minimum(lengths, 2))
+        steps = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
+        last = steps == (sizes - 1).repeat(sizes)
+        steps[last] = lengths - 1
+        order = order[firsts.repeat(sizes) + steps]
+        data = data[torch.from_numpy(order)].to("cpu")
         before, after = (
-            states.reshape(len(data), -1).double().numpy()[order]
+            states.reshape(len(data), -1).double().numpy()
             for states in (data.observations, data.next_observations)
         )
         actions = np.zeros(len(data), dtype=np.int64)
         if data.actions is not None and not data.actions.is_floating_point():
-            actions = _codes(data.actions.reshape(len(data), -1).double().numpy())
-        columns = (data.rewards == 0, data.terminations, data.truncations)
-        unpaid, terminated, truncated = (column.numpy()[order] for column in columns)
+            actions = row_codes(data.actions.reshape(len(data), -1).double().numpy())
+        flags = (flag.numpy() for flag in (data.rewards == 0, data.terminations, data.truncations))
+        unpaid, terminated, truncated = flags
+        whole = steps < counts.repeat(sizes)
         return cls(
-            order, before, after, actions[order], unpaid, terminated, truncated, last, derived
+            order,
+            before,
+            after,
+            actions,
+            unpaid,
+            terminated,
+            truncated,
+            last,
+            whole,
+            lengths,
+            derived,
         )
 
     @cached_property
@@ -114,7 +140,7 @@ class _Chain:
     @cached_property
     def later(self) -> np.ndarray:
         """The rows that do not begin an episode."""
-        return np.flatnonzero(~self.last[:-1]) + 1
+        return np.flatnonzero(~self.last[:-1] & self.whole[1:]) + 1
 
     @cached_property
     def inner(self) -> np.ndarray:
@@ -124,12 +150,16 @@ class _Chain:
     @cached_property
     def codes(self) -> np.ndarray:
         """(2, n) a number for each row's state, and for its next one."""
-        return _codes(np.concatenate([self.before, self.after])).reshape(2, -1)
+        return row_codes(np.concatenate([self.before, self.after])).reshape(2, -1)
+
+    @cached_property
+    def moves(self) -> np.ndarray:
+        return np.asarray(self.after - self.before)
 
     @cached_property
     def recur(self) -> bool:
         """Whether states are few enough to be compared by equality, and not by distance."""
-        return 2 * len(np.unique(self.codes[0])) <= len(self.last)
+        return 2 * len(np.unique(self.codes[0, self.whole])) <= self.whole.sum()
 
     def stuck_flag(self) -> int | None:
         """Independent episodes end at once equally often, however the one before ended."""
@@ -141,15 +171,25 @@ class _Chain:
         chained = (self.after[ends] == self.before[firsts]).all(1)
         if not self.derived and chained[ended].mean() < 0.9:
             return None
-        stuck = any(
-            _exceeds(instant[arrived], instant[kind]) for kind in (~ended, ended & ~arrived)
-        )
+        stuck = any(exceeds(instant[arrived], instant[kind]) for kind in (~ended, ended & ~arrived))
         if not stuck and not self.recur:  # or they begin next to where their predecessors ended
             here, there = self.before[ends[ended & instant]], self.before[firsts[ended & instant]]
             strangers = np.random.default_rng(0).permutation(there)
             gain = np.abs(here - strangers).sum(1) - np.abs(here - there).sum(1)
-            stuck = _exceeds(gain > 0, gain < 0, gap=0.8)
+            stuck = exceeds(gain > 0, gain < 0, gap=0.8)
         return int(firsts[suspects][0]) if stuck else None
+
+    def late_flag(self) -> int | None:
+        """A reset leaps from the flagged row, not into it."""
+        ended = self.terminated[self.ends] & self.whole[self.ends] & (self.lengths > 1)
+        ends = self.ends[:-1][ended[:-1]]
+        if len(ends) < FEWEST or self.recur or not len(self.inner):
+            return None
+        into, out_of = (
+            self._far(self.before[rows + 1] - self.before[rows], 0.5, 3)
+            for rows in (ends - 1, ends)
+        )
+        return int(ends[0]) if exceeds(into, out_of, gap=0.7) else None
 
     def reset_row(self, runs: np.ndarray | None) -> int | None:
         """A row that only resets has no reward, and leaps from a final state to a first one.
@@ -169,12 +209,15 @@ class _Chain:
         if self.recur:
             # An end may come from a clock that the states do not show, so last rows seldom count.
             others = self.later if certain else self.inner
-            suspects = firsts[follows if certain else follows & ~self.terminated[firsts]]
+            suspects = firsts[follows if certain else follows & ~self.last[firsts]]
             if self._leap(suspects, others, firsts[follows & idle], self.unpaid):
                 return int(firsts[follows & idle][-1])
             signs = [self._leaves_final_state(idle)]
         elif len(self.inner) and (self.derived or idle[follows].all()):
-            signs = [idle & self._far(firsts), idle & (self.unpaid[self.inner].mean() < 0.5)]
+            signs = [
+                idle & self._far(self.moves[firsts]),
+                idle & (self.unpaid[self.inner].mean() < 0.5),
+            ]
         else:
             return None
         for sign in (sign for sign in signs if sign.mean() >= 0.5):
@@ -183,14 +226,16 @@ class _Chain:
                 leading = max(sign.argmax(), len(openers) * (not sign[openers].any()))
                 stands_out = (1 - sign.mean()) ** leading <= 0.03
             else:
-                stands_out = (~sign & ~follows).any() and sign[follows].mean() >= 0.6
+                stands_out = (self.recur or (~sign & ~follows).any()) and sign[
+                    follows
+                ].mean() >= 0.6
             if stands_out:
                 return int(firsts[sign][0])
         return None
 
     def reset_as_next(self) -> int | None:
         """A time limit does not change where a step leads."""
-        lengths, cut = self.ends - self.firsts, ~self.terminated[self.ends]
+        lengths, cut = self.lengths, ~self.terminated[self.ends]
         limit = np.bincount(lengths[cut], minlength=1).argmax()
         suspects = self.ends[cut & (lengths == limit)]
         if len(suspects) < FEWEST or (lengths > limit).any():
@@ -198,7 +243,7 @@ class _Chain:
         follows, share, _ = self._resumed(suspects)
         if follows.sum() < FEWEST - 1:
             return None
-        others = ~self.terminated
+        others = ~self.terminated & self.whole
         others[suspects] = False
         if self.recur:
             leaps = share >= 0.8 and self._leap(
@@ -206,7 +251,7 @@ class _Chain:
             )
         else:
             fresh = ~np.isin(self.codes[1, suspects], self.codes[0, self.firsts])
-            leaps = len(self.inner) > 0 and self._far(suspects[~fresh]).mean() >= 0.75
+            leaps = len(self.inner) > 0 and self._far(self.moves[suspects[~fresh]]).mean() >= 0.75
         return int(suspects[0]) if leaps else None
 
     def _resumed(self, ends: np.ndarray) -> tuple[np.ndarray, float, bool]:
@@ -215,7 +260,7 @@ class _Chain:
         Returns which episodes begin in such a state, the share of ``ends`` that get a partner, and
         whether they match far better than two halves of the first states match each other.
         """
-        codes = _codes(np.concatenate([self.before[self.firsts], self.after[ends]]))
+        codes = row_codes(np.concatenate([self.before[self.firsts], self.after[ends]]))
         firsts, finals = np.split(codes, [len(self.firsts)])
         even, odd, ended = (
             np.bincount(part, minlength=codes.max() + 1)
@@ -239,12 +284,13 @@ class _Chain:
             & (np.isin(finals, here[self.firsts[barren]]).sum() >= 0.9 * len(finals))
         )
 
-    def _far(self, rows: np.ndarray) -> np.ndarray:
-        """Which of the rows move farther than 19 in 20 of the inner ones."""
-        moves = self.after - self.before
-        scale = np.abs(moves[self.inner]).mean(0)
-        sizes = (np.abs(moves) / (scale + 1e-6 * scale.max() + 1e-300)).max(1)
-        return np.asarray(sizes[rows] > 1.1 * np.quantile(sizes[self.inner], 0.95))
+    def _far(self, moves: np.ndarray, quantile: float = 0.95, factor: float = 1.1) -> np.ndarray:
+        """Which moves exceed a multiple of a quantile of the inner rows' moves."""
+        usual = np.abs(self.moves[self.inner])
+        scale = np.quantile(usual, 0.8, axis=0) + 0.1 * usual.mean(0)
+        scale += 1e-6 * scale.max() + 1e-100
+        limit = factor * np.quantile((usual / scale).max(1), quantile)
+        return np.asarray((np.abs(moves) / scale).max(1) > limit)
 
     def _leap(
         self, suspects: np.ndarray, others: np.ndarray, resets: np.ndarray, marks: np.ndarray
@@ -255,58 +301,31 @@ class _Chain:
         """
         here, there = self.codes
         causes = here * (self.actions.max() + 1) + self.actions
-        suspects = suspects[:512]
+        suspects, resets = _spread(suspects, 512), _spread(resets, 512)
         others = others[np.isin(causes[others], causes[suspects])][:4096]
         rows = np.r_[suspects, others]
         outcomes = 2 * np.where(self.terminated[rows], -1, there[rows]) + marks[rows]
         suspected = np.arange(len(rows)) < len(suspects)
         return (
             len(others) >= FEWEST
-            and _depends(suspected, outcomes, given=causes[rows])
-            and not _depends(here[resets[:512]], there[resets[:512]], given=0 * resets[:512])
+            and depends(suspected, outcomes, given=causes[rows])
+            and not depends(here[resets], there[resets], given=0 * resets)
         )
 
 
-def _codes(rows: np.ndarray) -> np.ndarray:
-    """(n,) equal numbers for equal rows of an (n, k) array."""
-    if rows.shape[1] > 1:
-        rows = np.ascontiguousarray(rows + 0.0).view(f"V{8 * rows.shape[1]}")
-    return np.unique(rows.reshape(-1), return_inverse=True)[1]
+def _episodes(data: "Transitions", most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An order of the rows, and the first positions and lengths of the earliest episodes in it."""
+    if data.episode_ids is None:
+        order, last = np.arange(len(data)), (data.terminations | data.truncations).numpy(force=True)
+    else:
+        ids = data.episode_ids.numpy(force=True)
+        order = ids.argsort(kind="stable")
+        last = np.r_[np.diff(ids[order]) != 0, True]
+    firsts = np.flatnonzero(np.r_[True, last[:-1]])
+    earliest = order[firsts].argsort(kind="stable")[:most]
+    return order, firsts[earliest], np.diff(firsts, append=len(data))[earliest]
 
 
-def _exceeds(first: np.ndarray, second: np.ndarray, *, gap: float = 0.5) -> bool:
-    """Whether one rate is far above another; by Hoeffding's inequality, wrongly with odds e⁻¹⁰."""
-    if not len(second):
-        return False
-    excess = first.mean() - second.mean()
-    return bool(excess >= gap and excess**2 >= 5 * (1 / len(first) + 1 / len(second)))
-
-
-def _depends(first: np.ndarray, second: np.ndarray, *, given: np.ndarray) -> bool:
-    """Whether two codes depend on each other among rows that agree in ``given``.
-
-    This is a permutation test of Pearson's statistic, which stops at the first shuffle to match it.
-    """
-    if len(first) < FEWEST:
-        return False
-    order = given.argsort(kind="stable")
-    first, second, given = (
-        np.unique(c[order], return_inverse=True)[1] for c in (first, second, given)
-    )
-    rows, columns = (given * (part.max() + 1) + part for part in (first, second))
-    row_sizes, column_sizes = (
-        counts[codes]
-        for _, codes, counts in (np.unique(p, False, True, True) for p in (rows, columns))
-    )
-    generator = np.random.default_rng(0)
-
-    def statistic(shuffle: np.ndarray) -> float:
-        _, cell, sizes = np.unique(rows * len(rows) + second[shuffle], False, True, True)
-        return float((sizes[cell] / row_sizes / column_sizes[shuffle]).sum())
-
-    observed, shuffled = statistic(np.arange(len(rows))), []
-    for _ in range(SHUFFLES):
-        shuffled.append(statistic((given + generator.random(len(given))).argsort()))
-        if shuffled[-1] >= observed - 1e-9:
-            return False
-    return bool(observed > np.mean(shuffled) + DEVIATIONS * np.std(shuffled))
+def _spread(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the rows, from all over the log."""
+    return rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..data.dependence import row_codes
 from .cells import Cells, among
 from .columns import Fields
 from .options import Options
@@ -96,11 +97,15 @@ def _unmarked_limits(
         run_on = bool(whole or fields.keys() & ALL_ENDS) or (
             "terminations" in fields and looks_timed(lengths[last], lengths[last])
         )
-    elif jumps[cuts].any():
-        run_on = bool(fields.keys() & ALL_ENDS) and jumps[cuts].mean() < 0.5
-    else:  # the chain is unbroken, which says nothing if there is only one state
-        varied = (states != states[0]).any() and options.resets is None
-        run_on = bool(fields.keys() & ALL_ENDS or (varied and last[:-1].any()))
+    elif not (cuts & ~jumps).any() or options.resets == "same_step":
+        run_on = False
+    else:  # the chain may hold across a true end by chance, but only at a first state
+        joints, firsts = (states[np.r_[False, rows[:-1]]] for rows in (cuts & ~jumps, last | jumps))
+        both = np.concatenate([joints, firsts, states[:1]])
+        codes = row_codes(both.reshape(len(both), -1).astype(np.float64))
+        novel = ~np.isin(codes[: len(joints)], codes[len(joints) :])
+        run_on = len(firsts) > 0 and novel.sum() > cuts.sum() / 4
+        run_on |= bool(fields.keys() & ALL_ENDS) and not jumps[cuts].any()
     return np.zeros_like(cuts) if run_on else cuts
 
 

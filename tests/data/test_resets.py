@@ -171,3 +171,24 @@ def test_batches_that_are_checked_apart_are_checked_together():
     ]
     with pytest.raises(ValueError, match="only resets"):
         pacrl.Transitions.concatenate(steps)
+
+
+def test_end_flags_that_stand_on_the_next_episodes_first_row():
+    clean = gym_log("CartPole-v1", 500, 800)[0]
+    log = {"obs": clean["observations"], "reward": clean["rewards"]}
+    log["done"] = np.r_[False, clean["terminations"][:-1]]
+    with pytest.raises(ValueError, match="first row of the next episode"):
+        pacrl.load(log, ends="terminated")
+    data = pacrl.load(log, ends="terminated", columns={"episode_starts": "done"})
+    np.testing.assert_array_equal(data.terminations, clean["terminations"])
+
+
+def test_a_fault_is_found_beyond_the_first_episodes_of_many_environments():
+    """Each of 2,000 environments runs 4 episodes of 50 steps, with the rows in time order."""
+    random = np.random.default_rng(0)
+    walks = random.normal(0, 0.01, (5, 50, 2000)).cumsum(1) + random.normal(size=(5, 1, 2000))
+    states = walks.ravel()
+    ids = np.arange(8000).reshape(4, 1, 2000).repeat(50, 1).ravel()
+    fields = {"observations": states[:400_000], "next_observations": states[2000:402_000]}
+    with pytest.raises(ValueError, match="not the final one"):
+        pacrl.Transitions(**fields, rewards=np.ones(400_000), episode_ids=ids)

@@ -107,6 +107,9 @@ def test_lost_episodes_enter_the_mean_of_their_unit():
     data.lost_siblings = torch.tensor([2, 0])
     episodes = find_episodes(data)
     assert episodes.mean_by_unit(episodes.data.rewards, lost=10).tolist() == [7, 4]
+    assert episodes.mean_by_unit(episodes.data.rewards, lost="skip").tolist() == [1, 4]
+    with pytest.raises(ValueError, match="biased sample"):
+        episodes.mean_by_unit(episodes.data.rewards)
 
 
 def test_hashed_folds_are_balanced_and_differ_by_seed():

@@ -72,6 +72,17 @@ def test_faults_are_found_on_opening_and_leave_nothing_behind(tmp_path):
         pacrl.stream(folder, columns={"group_ids": "step"})
 
 
+def test_an_interrupted_stream_leaves_nothing_behind(shards, tmp_path, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pacrl_torch.io.streaming.save_file", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:  # which keeps the stream alive
+        pacrl.stream(shards, scratch=tmp_path)
+    assert caught.traceback
+    assert not list(tmp_path.iterdir())
+
+
 def figures(result):
     certificate = result.certificate
     values = result.value(["s0", "s1", "s2", "s3"]).tolist()
