@@ -238,7 +238,9 @@ class _Chain:
         lengths, cut = self.lengths, ~self.terminated[self.ends]
         limit = np.bincount(lengths[cut], minlength=1).argmax()
         suspects = self.ends[cut & (lengths == limit)]
-        if len(suspects) < FEWEST or (lengths > limit).any():
+        if (lengths > limit).any():  # no time limit, so only an unbroken chain is suspicious
+            suspects = self.ends[cut] if self._resumed(self.ends[cut])[2] else suspects[:0]
+        if len(suspects) < FEWEST:
             return None
         follows, share, _ = self._resumed(suspects)
         if follows.sum() < FEWEST - 1:
@@ -258,7 +260,7 @@ class _Chain:
         """Match the states that ``ends`` led to with first states.
 
         Returns which episodes begin in such a state, the share of ``ends`` that get a partner, and
-        whether they match far better than two halves of the first states match each other.
+        whether they match beyond chance: as a whole, or each with the episode after it.
         """
         codes = row_codes(np.concatenate([self.before[self.firsts], self.after[ends]]))
         firsts, finals = np.split(codes, [len(self.firsts)])
@@ -268,6 +270,12 @@ class _Chain:
         )
         single = (ended - even - odd).clip(0).sum()
         certain = (ended > 0).sum() >= 8 and 8 * (single + 2) <= np.abs(even - odd).sum()
+        successors = np.searchsorted(self.firsts, ends, side="right").clip(max=len(firsts) - 1)
+        matches = (
+            finals == firsts[successors],
+            finals == np.roll(firsts[successors], len(ends) // 2),
+        )
+        certain |= matches[0].sum() >= 0.9 * len(ends) > 0 and exceeds(*matches, gap=0.2)
         return ended[firsts] > 0, 1 - single / max(len(ends), 1), bool(certain)
 
     def _leaves_final_state(self, idle: np.ndarray) -> np.ndarray:
