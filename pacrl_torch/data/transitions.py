@@ -90,7 +90,7 @@ class Transitions:
         episode_ids: Any = None,
         group_ids: Any = None,
         cluster_ids: Any = None,
-        resets: Literal["as_logged"] | None = None,
+        resets: Any = None,
     ) -> None:
         if resets not in (None, "as_logged"):
             raise ValueError(
