@@ -108,8 +108,8 @@ def _reset_row(chain: Chain, runs: np.ndarray | None) -> int | None:
     The first episode of each of the ``runs`` has no such row, and so stands out from the rest.
     """
     firsts = chain.firsts
-    idle = chain.unpaid[firsts] & ~chain.last[firsts]
-    if idle.sum() < max(FEWEST - 2, len(firsts) / 2):
+    idle = chain.unpaid[firsts] & ~chain.terminated[firsts]
+    if (idle & ~chain.last[firsts]).sum() < max(FEWEST - 2, len(firsts) / 2):
         return None
     follows, share, certain = np.ones_like(idle), 1.0, False
     if not chain.derived:
