@@ -1,0 +1,1 @@
+"""How accurate `evaluate` is with priors from neighbouring tasks."""
