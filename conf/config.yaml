@@ -4,7 +4,7 @@ defaults:
   - domain: epilepsy
   - features: default
   - prior: default
-  - posterior: lambda
+  - posterior: diagonal
   - bound: two_stage
   - optimizer: default
   - experiment: null

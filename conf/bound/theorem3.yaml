@@ -1,4 +1,7 @@
 # Theorem 3 of Fard, Pineau and Szepesvári, as printed.
+defaults:
+  - override /posterior: lambda
+
 _target_: pacrl_torch.experiments.evaluation.fits.one_loss
 loss:
   _target_: hydra.utils.get_class

@@ -1,3 +1,3 @@
-# The library's own quasi-Newton descent, or Adam if a batch size is given.
+# SciPy's L-BFGS-B, or Adam if a batch size is given.
 steps: 100
 batch_size: null # in independent units

@@ -1,2 +1,2 @@
-_target_: pacrl_torch.experiments.evaluation.fits.gaussian_posterior
+_target_: pacrl_torch.experiments.evaluation.fits.gaussian_family
 covariance: full

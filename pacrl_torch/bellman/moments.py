@@ -6,13 +6,14 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..data.checks import check_count, check_gamma
 from ..data.episodes import find_episodes
 from ..data.transitions import Transitions
 from ..features.base import MAX_DENSE_FEATURES, FeatureMap, as_features
-from ..features.rows import Rows
+from ..features.rows import Rows, SparseRows
 from .windows import windows
 
 
@@ -20,7 +21,7 @@ from .windows import windows
 class Moments:
     """Float64 sums over rows, with target y, φ = φ(x) and ψ = φ - discount · φ(end state).
 
-    The temporal difference of weights w is y - ψᵀw.
+    The temporal difference of weights w is y - ψᵀw. The matrices are dense or sparse tensors.
     """
 
     count: int
@@ -30,20 +31,25 @@ class Moments:
     phi_y: Tensor
     psi_y: Tensor
     y_y: Tensor
+    phi: Tensor
 
     @staticmethod
-    def of(rows: Rows, ends: Rows, returns: Tensor, discounts: Tensor) -> "Moments":
+    def of(
+        rows: Rows, ends: Rows, returns: Tensor, discounts: Tensor, *, sparse: bool = False
+    ) -> "Moments":
         """The moments of one batch. Gradients reach dense features."""
-        ends = ends.scaled(discounts)
-        gram, ahead, phi_y = rows.cross(rows), rows.cross(ends), rows.transposed_times(returns)
+        cross = _sparse_cross if sparse else lambda left, *rest: left.cross(*rest)
+        gram, ahead = cross(rows, rows, None), cross(rows, ends, discounts)
+        phi_y = rows.transposed_times(returns)
         return Moments(
             count=len(rows),
             phi_phi=gram,
             phi_psi=gram - ahead,
-            psi_psi=gram - ahead - ahead.T + ends.cross(ends),
+            psi_psi=gram - ahead - ahead.T + cross(ends, ends, discounts.square()),
             phi_y=phi_y,
-            psi_y=phi_y - ends.transposed_times(returns),
+            psi_y=phi_y - ends.transposed_times(discounts * returns),
             y_y=returns @ returns,
+            phi=rows.transposed_times(torch.ones_like(returns)),
         )
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -51,8 +57,28 @@ class Moments:
 
     def squared_error(self, weights: Tensor) -> Tensor:
         """The mean squared temporal difference R_n(w)."""
-        total = self.y_y - 2 * self.psi_y @ weights + weights @ self.psi_psi @ weights
+        total = self.y_y - 2 * self.psi_y @ weights + weights @ (self.psi_psi @ weights)
         return total / self.count
+
+
+def _sparse_cross(left: Rows, right: Rows, weights: Tensor | None) -> Tensor:
+    """`Rows.cross` as a sparse tensor."""
+    from scipy import sparse  # slow to import
+
+    assert isinstance(left, SparseRows) and isinstance(right, SparseRows)
+
+    def compressed(rows: SparseRows) -> Any:
+        pointers = torch.arange(len(rows) + 1) * rows.entries
+        parts = (rows.filled.reshape(-1), rows.indices.reshape(-1), pointers)
+        return sparse.csr_array(tuple(part.cpu().numpy() for part in parts), (len(rows), rows.size))
+
+    found = (
+        compressed(left if weights is None else left.scaled(weights)).T @ compressed(right)
+    ).tocoo()
+    indices = torch.stack([torch.from_numpy(axis).long() for axis in found.coords])
+    values = torch.from_numpy(found.data)
+    matrix = torch.sparse_coo_tensor(indices, values, found.shape, check_invariants=False)
+    return matrix.to(left.indices.device).coalesce()
 
 
 def require_dense(features: FeatureMap) -> None:

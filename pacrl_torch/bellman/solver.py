@@ -83,3 +83,15 @@ def block_solver(blocks: Sequence[Matrix]) -> Solve:
     return lambda vector: np.concatenate(
         [solve(part) for solve, part in zip(solvers, np.split(vector, ends), strict=True)]
     )
+
+
+def conjugate_gradients(product: Solve, vector: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+    """Solve a positive definite system, given its product with a vector and about its diagonal."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    scale = diagonal**-0.5
+    system = LinearOperator((len(scale),) * 2, lambda w: scale * product(scale * w), dtype=float)
+    found, failed = cg(system, scale * vector, rtol=1e-5, maxiter=20_000)
+    if failed:
+        raise ValueError("The fit did not converge. Use fewer features, or a smaller gamma.")
+    return scale * found

@@ -5,22 +5,30 @@ large. The stake has a posterior, which pays its KL divergence from a prior: see
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 STAKES = 96
-STEPS = 12
+ROUNDS = 8
 ROUNDING = 1e-9  # every bound is raised by this share, far above float64's error
 
 
-def power_sums(losses: Tensor) -> Tensor:
-    """The number of losses, Σz, Σz² and Σmax(z, 0)³: all that a bet needs to know."""
-    squares = losses.square()
-    count = losses.new_full((), len(losses))
-    return torch.stack([count, losses.sum(), squares.sum(), squares @ losses.clamp(min=0)])
+def powers(losses: Tensor, rise: Tensor | None = None, swing: Tensor | None = None) -> Tensor:
+    """(units, 4) 1, z, z² and max(z, 0)³: their sums are all that a bet needs to know.
+
+    For a random loss of at most min(z + D, 1), pass ``rise`` ≥ E D and ``swing``² ≥ E D². The
+    columns then bound the mean of `wealth_lost`.
+    """
+    above = losses.clamp(min=0)
+    columns = [losses, losses.square(), above.square() * above]
+    if rise is not None and swing is not None:
+        second = swing.square()
+        columns[0] = losses + rise
+        columns[1] = columns[1] + 2 * losses * rise + second
+        columns[2] = columns[2] + 3 * above.square() * rise + (2 * above + 1) * second
+    return torch.stack([torch.ones_like(losses), *columns]).T
 
 
 def stake_ladder(device: torch.device) -> Tensor:
@@ -29,7 +37,7 @@ def stake_ladder(device: torch.device) -> Tensor:
 
 
 def wealth_lost(sums: Tensor, stakes: Tensor) -> Tensor:
-    """An upper bound on Σ -ln(1 - bz) for each stake b, from `power_sums`."""
+    """An upper bound on Σ -ln(1 - bz) for each stake b, from the sums of `powers`."""
     second = stakes.square() / 2
     return stakes * sums[1] + second * sums[2] + (-(-stakes).log1p() - stakes - second) * sums[3]
 
@@ -41,7 +49,7 @@ def best_bound(sums: Tensor, confidence: float) -> float:
     return float((-(-rate).expm1() / stakes).min())
 
 
-def stake_prior(sums: Tensor, units: Tensor, confidence: float) -> Tensor:
+def stake_prior(sums: Tensor, units: float, confidence: float) -> Tensor:
     """Log-probabilities of the stakes, from the losses of units that are not being bet on.
 
     A stake is the less likely the more nats it would have wasted on ``units`` such losses.
@@ -52,65 +60,44 @@ def stake_prior(sums: Tensor, units: Tensor, confidence: float) -> Tensor:
     return (-3 * (wasted / 1.5).log1p()).log_softmax(0)
 
 
-@dataclass(frozen=True)
-class Bet:
-    """A PAC-Bayes bound on the mean loss of cross-fitted folds, for any posterior over the stake.
+class Bet(NamedTuple):
+    """One fold's bet on ``units`` losses: its ``cost`` X in nats, and its mean ``stake``."""
 
-    Attributes:
-        sums: `power_sums` of all held-out losses.
-        priors: (folds, STAKES) each fold's `stake_prior`.
-        confidence: folds · ln(1/δ).
-        exposures: for a ratio of means, each fold's summed denominators, all in [0, 1].
-        shares: with ``exposures``, each fold's weight in the average that is bounded.
+    units: Tensor
+    cost: Tensor
+    stake: Tensor
+
+    def bound(self) -> Tensor:
+        """On the mean loss. Where that is hopeless it follows a tangent, to keep a gradient."""
+        rate = self.cost.clamp(min=1e-12) / self.units
+        share = -(-rate.clamp(max=1)).expm1() + (rate - 1).clamp(min=0) / math.e
+        return share / self.stake * (1 + ROUNDING)
+
+
+def place_bet(sums: Tensor, prior: Tensor | None, nats: Tensor | float) -> Bet:
+    """Bet with the best posterior over the stake; ``prior`` is uniform if None.
+
+    ``nats`` is ln(1/δ) plus the KL over the weights. The best posterior is the prior tilted by
+    each stake's wealth and by the worth of a larger stake, a fixed point that a few rounds reach.
+    The bound holds for any posterior, and at the best one its gradient may treat it as constant.
     """
+    stakes = stake_ladder(sums.device)
+    prior = torch.full_like(stakes, -math.log(STAKES)) if prior is None else prior
+    lost, units = wealth_lost(sums, stakes), sums[0]
 
-    sums: Tensor
-    priors: Tensor
-    confidence: float
-    exposures: Tensor | None = None
-    shares: Tensor | None = None
+    def bet(worth: Tensor) -> Bet:
+        logs = (prior - lost + worth * stakes).detach().log_softmax(0)
+        return Bet(units, logs.exp() @ (lost + logs - prior) + nats, logs.exp() @ stakes)
 
-    def kl(self, logits: Tensor) -> Tensor:
-        """The posterior's divergence from the priors, summed over folds."""
-        posterior = logits.log_softmax(0)
-        return (posterior.exp() * (posterior - self.priors)).sum()
+    def worth_of(found: Bet) -> Tensor:
+        return units * found.bound() * (found.cost / units).clamp(0, 1).exp()
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """The bound under the posterior softmax(logits)."""
-        return self._invert(*self._cost_and_stake(logits)).clamp(min=0) * (1 + ROUNDING)
-
-    def descend(self, on_step: Callable[[Tensor, Tensor], None] | None = None) -> Tensor:
-        """Descend the bound from a uniform posterior, and return the logits reached.
-
-        Each step follows the natural gradient: it minimises the linearised bound plus its KL term.
-        """
-        stakes = stake_ladder(self.sums.device)
-        lost, logits = wealth_lost(self.sums, stakes), torch.zeros_like(stakes)
-        path = [logits]
-        for _ in range(STEPS):
-            with torch.enable_grad():
-                point = torch.stack(self._cost_and_stake(logits)).requires_grad_()
-                (slope,) = torch.autograd.grad(self._invert(*point), point)
-            worth = (-slope[1] / slope[0]).nan_to_num(0.0, 0.0, 0.0)  # nats for a unit of stake
-            trial = (self.priors.sum(0) - lost + worth * stakes) / len(self.priors)
-            logits = torch.where(self(trial) < self(logits), trial, logits)
-            path.append(logits)
-        if on_step is not None:
-            for step in path:
-                on_step(self(step), self.kl(step))
-        return logits
-
-    def _cost_and_stake(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        posterior, stakes = logits.softmax(0), stake_ladder(logits.device)
-        cost = posterior @ wealth_lost(self.sums, stakes) + self.kl(logits) + self.confidence
-        return cost.clamp(min=1e-12), posterior @ stakes
-
-    def _invert(self, cost: Tensor, stake: Tensor) -> Tensor:
-        if self.exposures is None or self.shares is None:
-            return -(-cost / self.sums[0]).expm1() / stake
-        rates = cost / (stake * self.exposures)
-        # Past 50 the bound is hopeless; this form keeps it finite, and its gradient useful.
-        return (self.shares * (rates.clamp(max=50).expm1() * (rates / 50).clamp(min=1))).max()
+    with torch.no_grad():
+        singles = Bet(units, lost - prior + nats, stakes)
+        worth = worth_of(singles).gather(0, singles.bound().argmin()[None])[0]
+        for _ in range(ROUNDS):
+            worth = worth_of(bet(worth))
+    return bet(worth)
 
 
 def interval_sums(lowest: Tensor, highest: Tensor, blocks: Tensor, count: int) -> Tensor:

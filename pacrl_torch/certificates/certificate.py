@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..features.saveable import Saveable
+
 _ADVICE = {
     "confidence": (
         "too few independent units; log more trajectories, narrow the return range, or pass "
@@ -21,7 +23,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Certificate:
+class Certificate(Saveable, name="certificate"):
     """Bounds that all hold together with probability 1 - ``delta``, given ``assumptions``.
 
     A bound is None if it was not asked for, or cannot be given; ``reason`` then says why.
@@ -49,6 +51,9 @@ class Certificate:
     units: int | None = None
     horizon: int | None = None
     visited_steps: int | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     @property
     def vacuous(self) -> bool | None:

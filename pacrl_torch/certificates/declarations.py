@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from ..data.checks import check_at_least, check_count, check_delta, check_gamma
 from ..data.ranges import ReturnRange
 
@@ -19,6 +22,7 @@ class Declarations:
     deltas: dict[str, float]
     stationary: bool
     horizon: int | None
+    finite_horizon: int | None
     forgetting_time: float | None
     off_policy: bool
     concentrability: float | None
@@ -28,12 +32,13 @@ class Declarations:
     def check(
         *,
         gamma: float,
-        reward_range: Sequence[float] | None,
-        return_range: Sequence[float] | None,
-        delta: float,
-        stationary: bool,
-        claims: Sequence[str] | None,
+        reward_range: Sequence[float] | None = None,
+        return_range: Sequence[float] | None = None,
+        delta: float = 0.05,
+        stationary: bool = False,
+        claims: Sequence[str] | None = None,
         horizon: int | None = None,
+        finite_horizon: int | None = None,
         forgetting_time: float | None = None,
         off_policy: bool = False,
         concentrability: float | None = None,
@@ -50,6 +55,19 @@ class Declarations:
             concentrability = check_at_least(concentrability, 1, "concentrability")
             if not off_policy:
                 raise ValueError("concentrability is about a target policy. Pass policy= too.")
+        limits = None
+        if finite_horizon is not None:
+            finite_horizon = check_count(finite_horizon, "finite_horizon")
+            if stationary:
+                raise ValueError(
+                    "A task with a finite_horizon has no stationary distribution. Leave out "
+                    "stationary and the forgetting or mixing time."
+                )
+            if reward_range is not None and return_range is None:
+                limits = ReturnRange.declare(0.0, reward_range, None)
+                assert limits is not None
+                ends = _reach(limits, gamma, torch.tensor(finite_horizon))
+                limits = ReturnRange(float(ends[0]), float(ends[1]), limits.rewards)
         if gamma == 1 and (stationary or concentrability):
             raise ValueError(
                 "stationary, forgetting_time and concentrability need gamma < 1. With gamma = 1, "
@@ -58,7 +76,8 @@ class Declarations:
         names = _names(claims, off_policy, concentrability is not None)
         return Declarations(
             gamma=gamma,
-            limits=ReturnRange.declare(gamma, reward_range, return_range),
+            limits=limits or ReturnRange.declare(gamma, reward_range, return_range),
+            finite_horizon=finite_horizon,
             delta=delta,
             deltas={name: delta * SHARES[name] / sum(map(SHARES.get, names)) for name in names},  # type: ignore[arg-type]
             stationary=bool(stationary),
@@ -69,19 +88,34 @@ class Declarations:
             declared=(assumptions,) if isinstance(assumptions, str) else tuple(assumptions),
         )
 
+    @property
+    def bounded(self) -> ReturnRange:
+        """``limits``, for code that runs only once a range is known."""
+        assert self.limits is not None
+        return self.limits
+
+    def tail(self, steps: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """The range of the return that is still to come after an episode's first ``steps``."""
+        limits = self.bounded
+        if self.finite_horizon is None or limits.rewards is None:
+            return limits.low, limits.high
+        low, high = _reach(limits, self.gamma, self.finite_horizon - steps)
+        return limits.clip(low), limits.clip(high)
+
     def assumptions(
-        self, *, paired: bool, joined: int, fixed: str, steps: int | None
+        self, *, paired: bool, clustered: bool, joined: int, fixed: str, steps: int | None
     ) -> tuple[str, ...]:
         """All that the certificate takes on trust.
 
         ``fixed`` names what must not know the data, and ``steps`` caps the visited states.
         """
         assert self.limits is not None
+        states = "observations" if self.finite_horizon is None else "observations with their step"
         whose, policy = "the return from every reachable state", ""
         if self.off_policy:
             whose, policy = "the target policy's return after any action", ", the target policy"
         lines = [
-            "the observations are Markov states",
+            f"the {states} are Markov states",
             f"{whose} is in [{self.limits.low:g}, {self.limits.high:g}]",
             f"{fixed}{policy}, the options and the amount of data were fixed without these data",
         ]
@@ -93,10 +127,17 @@ class Declarations:
                 f"{self.forgetting_time:g}; first states mean its stationary distribution"
             )
         else:
-            units = "groups" if paired else "trajectories"
+            units = "clusters" if clustered else "groups" if paired else "trajectories"
             lines.append(f"the {units} are independent and identically distributed")
+            if clustered:
+                lines[-1] += "; each counts once, however many episodes it has"
             if self.stationary and not self.off_policy:
                 lines.append("first states are stationary, or the visitation of complete episodes")
+        if self.finite_horizon is not None:
+            lines.append(
+                f"the task ends after {self.finite_horizon} steps, and each episode is logged "
+                "from its first"
+            )
         if paired:
             lines.append(
                 "a group's rollouts are independent given their first state, and their number "
@@ -115,6 +156,14 @@ class Declarations:
                 "times the distribution of visited states and actions"
             )
         return (*lines, *self.declared)
+
+
+def _reach(limits: ReturnRange, gamma: float, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest discounted sum of 1 to ``steps`` rewards."""
+    assert limits.rewards is not None
+    (low, high), steps = limits.rewards, steps.double()
+    span = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+    return (low * span).clamp(max=low), (high * span).clamp(min=high)
 
 
 def _names(claims: Sequence[str] | None, off_policy: bool, covered: bool) -> list[str]:

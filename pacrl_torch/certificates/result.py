@@ -1,7 +1,8 @@
 """A value function with its certificate, and the functions that read saved ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from ..data.checks import as_numbers
+from ..data.clock import Clock
 from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
 from ..features.saveable import Saveable
 from ..io.saving import FilePath, load, save, unused
+from ..models.policy import TargetPolicy
 from ..models.prior import GaussianPrior
-from ..models.value import TargetPolicy, ValueFunction, state_values
+from ..models.value import ValueFunction, state_values
 from .certificate import Certificate
+from .sample import Sample
 
 Function = Callable[[Tensor], Any]
 
@@ -27,12 +31,14 @@ class Result(Saveable, name="result"):
     Attributes:
         function: the certified function; call it through `value`.
         certificate: the proved bounds. Every other number here is an estimate.
-        estimate: the mean of `value` over the logged first states.
+        estimate: the mean of `value` over the logged first states, moved into
+            ``certificate.policy_value`` if it lay outside.
         lam: λ in [0, 1], how much of the priors' means the fit kept; None without a prior.
         prior_weights: each prior's part of λ.
         posterior: the Gaussian over the weights, with their features; see `as_prior`.
         lambda_curve: (2, points) λ and the first fold's plug-in loss, if steps were reported.
         probe: a few logged observations, on which a saved file records your callables' outputs.
+        clock: of a task with a finite horizon.
     """
 
     function: ValueFunction
@@ -45,21 +51,25 @@ class Result(Saveable, name="result"):
     vocabulary: Vocabulary | None = None
     lambda_curve: Tensor | None = None
     probe: Tensor | None = None
+    clock: Clock | None = None
 
     def arguments(self) -> dict[str, Any]:
         return dict(vars(self))
 
     @torch.no_grad()
-    def value(self, observations: Any) -> Tensor:
-        """(n,) the value of each observation, or of each named state of a loaded file."""
-        return state_values(self.function, self.policy, self._states(observations))
+    def value(self, observations: Any, *, step: Any = 0) -> Tensor:
+        """(n,) the value of each observation, or of each named state of a loaded file.
+
+        Under a finite horizon, ``step`` is how many steps came before: a number, or one for each.
+        """
+        return state_values(self.function, self.policy, self._timed(observations, step))
 
     @torch.no_grad()
-    def action_value(self, observations: Any) -> Tensor:
+    def action_value(self, observations: Any, *, step: Any = 0) -> Tensor:
         """(n, actions) Q^π of the target policy."""
         if self.policy is None:
             raise ValueError("This result holds state values. Pass policy= to get action values.")
-        return self.function(self._states(observations))
+        return self.function(self._timed(observations, step))
 
     def as_prior(self, *, std: Any = None) -> GaussianPrior:
         """The fitted weights as the prior of another task, with ``std`` if it is given."""
@@ -91,6 +101,20 @@ class Result(Saveable, name="result"):
             lines.append(f"Weight on the prior: lambda = {self.lam:.2f}{several}")
         return "\n".join([*lines, str(self.certificate)])
 
+    def _timed(self, observations: Any, step: Any) -> Tensor:
+        states, steps = self._states(observations), as_numbers(step, "step").double()
+        if self.clock is None:
+            if steps.any():
+                raise ValueError("These values do not depend on step. Fit with finite_horizon=.")
+            return states
+        inside = (steps >= 0) & (steps < self.clock.horizon) & (steps == steps.round())
+        if steps.shape not in ((), (len(states),)) or not inside.all():
+            raise ValueError(
+                f"step must be a whole number from 0 to {self.clock.horizon - 1}, or one for each "
+                "observation."
+            )
+        return self.clock.attach(states, steps)
+
     def _states(self, observations: Any) -> Tensor:
         coded = isinstance(observations, Tensor) or (
             isinstance(observations, np.ndarray) and observations.dtype.kind in "iuf"
@@ -98,6 +122,34 @@ class Result(Saveable, name="result"):
         if self.vocabulary is not None and not coded:
             return self.vocabulary.encode(observations)
         return torch.atleast_1d(as_numbers(observations, "observations"))
+
+
+def result_of(
+    sample: Sample,
+    function: ValueFunction,
+    certificate: Certificate,
+    *,
+    prior_weights: Sequence[float] = (),
+    policy: TargetPolicy | None = None,
+    **more: Any,
+) -> Result:
+    """The result on a sample, with its estimate. ``more`` holds other fields of `Result`."""
+    estimate = sample.mean_at_first_states(partial(state_values, function, policy))
+    if certificate.policy_value is not None:  # this can only bring it closer to a value inside
+        low, high = certificate.policy_value
+        estimate = min(max(estimate, low), high)
+    return Result(
+        function,
+        certificate,
+        estimate,
+        lam=min(sum(prior_weights), 1.0) if prior_weights else None,
+        prior_weights=tuple(prior_weights),
+        policy=policy,
+        vocabulary=sample.source.vocabulary,
+        probe=sample.probe.clone(),
+        clock=sample.clock,
+        **more,
+    )
 
 
 def load_result(

@@ -7,22 +7,14 @@ passed in are already clipped to the range.
 import torch
 from torch import Tensor
 
-from ..bellman.windows import Windows
 from ..data.hashing import hash_ids
 from ..data.ranges import ReturnRange
+from .targets import Targets
 
 PAIRINGS = 4  # each rollout of a group is multiplied with this many others
 
 
-def possible_returns(cut: Windows, limits: ReturnRange) -> tuple[Tensor, Tensor]:
-    """The lowest and highest return that each window's unseen tail allows."""
-    return (
-        limits.clip(cut.returns + cut.discounts * limits.low),
-        limits.clip(cut.returns + cut.discounts * limits.high),
-    )
-
-
-def possible_targets(cut: Windows, ends: Tensor, limits: ReturnRange) -> tuple[Tensor, Tensor]:
+def possible_targets(cut: Targets, ends: Tensor, limits: ReturnRange) -> tuple[Tensor, Tensor]:
     """The clipped h-step target, twice; or the whole range, where the log stopped before it."""
     targets = limits.clip(cut.returns + cut.discounts * ends)
     return (
@@ -37,7 +29,7 @@ def worst_case_loss(values: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
 
 
 def stationary_loss(
-    values: Tensor, ends: Tensor, cut: Windows, limits: ReturnRange, decay: float
+    values: Tensor, ends: Tensor, cut: Targets, limits: ReturnRange, decay: float
 ) -> Tensor:
     """The largest (V - R - gu)² - g(V' - u)² over the possible true values u of the end state.
 
@@ -45,7 +37,7 @@ def stationary_loss(
     error. Without the range this would be (V - R - gV')²/(1 - g), as the contraction gives; with
     it, a rare bad unit costs B instead of B/(1 - g).
     """
-    lowest, highest = possible_returns(cut, limits)
+    lowest, highest = cut.possible.T
     worst = worst_case_loss(values, lowest, highest)
     if decay < 1e-12:
         return worst

@@ -35,7 +35,8 @@ class ReturnRange:
             return None
         if gamma == 1:
             raise ValueError(
-                "With gamma = 1, reward_range does not bound the return. Pass return_range."
+                "With gamma = 1, reward_range does not bound the return. Pass return_range, "
+                "or finite_horizon if the task ends after a fixed number of steps."
             )
         low, high = rewards  # an episode may end after one step, or never
         return ReturnRange(min(low, low / (1 - gamma)), max(high, high / (1 - gamma)), rewards)

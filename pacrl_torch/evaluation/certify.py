@@ -1,23 +1,25 @@
 """Certify a function that was made without these data, such as a critic trained elsewhere."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..certificates.certifier import certificate, refusal
 from ..certificates.declarations import Declarations
-from ..certificates.result import Result
+from ..certificates.held_out import HeldOut, Outcome
+from ..certificates.result import Result, result_of
+from ..certificates.sample import Sample, check_together
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import call_on, frozen
-from ..models.value import GivenValue, TargetPolicy, state_values
-from .folds import split
-from .held_out import HeldOut, refusal
+from ..models.policy import TargetPolicy
+from ..models.value import GivenValue
+from .folds import folds
 
 
-@torch.inference_mode(False)  # the descents need gradients, whatever the caller's mode
 @torch.no_grad()
 def certify(
     value_function: Callable[[Tensor], Any],
@@ -30,6 +32,7 @@ def certify(
     seed: int = 0,
     stationary: bool = False,
     horizon: int | None = None,
+    finite_horizon: int | None = None,
     forgetting_time: float | None = None,
     policy: Callable[[Tensor], Any] | None = None,
     concentrability: float | None = None,
@@ -49,6 +52,7 @@ def certify(
         delta=delta,
         stationary=stationary,
         horizon=horizon,
+        finite_horizon=finite_horizon,
         forgetting_time=forgetting_time,
         off_policy=policy is not None,
         concentrability=concentrability,
@@ -57,29 +61,26 @@ def certify(
     )
     if isinstance(value_function, Transitions | TransitionStream):
         raise ValueError("certify takes the value function first, and then the data.")
-    folds = split(data, asked, seed=seed, device=device, pilot=True)
-    source = getattr(value_function, "__self__", None)
-    if isinstance(source, Result) and source.vocabulary not in (None, folds.source.vocabulary):
+    sample = Sample.of(data, asked, device)
+    pilot, rest = folds(sample, seed=seed, pilot=True)
+    check_together(sample, [pilot, rest])
+    source = value_function.__self__ if isinstance(value_function, MethodType) else None
+    if isinstance(source, Result) and source.vocabulary not in (None, sample.source.vocabulary):
         raise ValueError(
             "The result and the data code their text states differently. Load both files with "
             "the same text={column: [names]}."
         )
-    value_function = frozen(value_function, folds.probe, "value_function")
-    target = None
-    if policy is not None:
-        actions = call_on(value_function, folds.example.data.observations).shape[1:].numel()
-        target = TargetPolicy(frozen(policy, folds.probe, "policy"), actions)
-    function = GivenValue(value_function, asked.limits, None if target is None else target.actions)
-    certificate = refusal(folds)
-    if certificate is None:
-        held_out = HeldOut(folds, {1: function}, target, valid=bool(folds.census.units[1] > 0))
-        certificate = held_out.certificate(fixed="the function")
-    estimate = folds.mean_at_first_states(partial(state_values, function, target))
-    return Result(
-        function,
-        certificate,
-        estimate,
-        policy=target,
-        vocabulary=folds.source.vocabulary,
-        probe=folds.probe.clone(),
+    value_function, target, actions = (
+        frozen(value_function, sample.probe, "value_function"),
+        None,
+        None,
     )
+    if policy is not None:
+        actions = call_on(value_function, sample.probe[:2]).shape[1:].numel()
+        target = TargetPolicy(frozen(policy, sample.probe, "policy"), actions, sample.clock)
+    function = GivenValue(value_function, asked.limits, actions, sample.clock)
+    if (stated := refusal(sample)) is None:
+        held = HeldOut(rest, pilot)
+        outcome = held.test(function, target) if held.units else Outcome(held, function)
+        _, stated = certificate([outcome], fixed="the function", others=[HeldOut(pilot, pilot)])
+    return result_of(sample, function, stated, policy=target)

@@ -1,21 +1,24 @@
 """The whole job: fit on each fold, certify on the other, and return the average."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
-from torch import Tensor
 
+from ..certificates.certifier import certificate, refusal
 from ..certificates.declarations import Declarations
-from ..certificates.result import Result
+from ..certificates.held_out import HeldOut, Outcome
+from ..certificates.result import Result, result_of
+from ..certificates.sample import Sample, check_together
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
+from ..losses.descent import Listener, OptimizerFactory
 from ..models.prior import GaussianPrior
-from ..models.value import AverageValue, ValueFunction, state_values
-from .folds import split
-from .held_out import HeldOut, refusal, too_few_units
-from .learner import Function, Learner, mean_weights, pooled_posterior
-from .tether import Tether
+from ..models.value import ValueFunction
+from .folds import folds
+from .ingredients import Function, Ingredients
+from .refit import keep_near, wants_refit
+from .stages import PosteriorFamily, Stages, pooled_posterior
 
 
 @torch.inference_mode(False)  # the descents need gradients, whatever the caller's mode
@@ -32,11 +35,16 @@ def evaluate(
     seed: int = 0,
     stationary: bool = False,
     horizon: int | None = None,
+    finite_horizon: int | None = None,
     forgetting_time: float | None = None,
     policy: Function | None = None,
     concentrability: float | None = None,
     claims: Sequence[str] | None = None,
     structure: str = "auto",
+    posterior: PosteriorFamily = "diagonal",
+    optimizer: OptimizerFactory | None = None,
+    steps: int = 500,
+    batch_size: int | None = None,
     assumptions: Sequence[str] = (),
     device: torch.device | str | None = None,
     on_step: Callable[[dict[str, float]], None] | None = None,
@@ -57,6 +65,8 @@ def evaluate(
         stationary: declares that first states follow a ρ with ρP ≤ ρ, which lets short windows
             bootstrap from the value function.
         horizon: the steps in a certified window; by default the other fold's lengths decide.
+        finite_horizon: declares that the task itself ends after this many steps. Values then
+            depend on the step, and ``reward_range`` bounds the return even at gamma = 1.
         forgetting_time: declares τ for long trajectories, and certifies under their stationary
             distribution.
         policy: a target policy, from observations to (n, actions) probabilities or (n,) actions.
@@ -66,6 +76,9 @@ def evaluate(
             ``bellman_residual`` share δ. By default the first two.
         structure: how the weights may depart from the prior: ``auto``, ``smooth``, ``sparse`` or
             ``independent``.
+        posterior: the covariance of both stages' posteriors, ``diagonal`` or ``full``; or a
+            function from a fold's `PlugInLoss` to its first posterior.
+        optimizer, steps, batch_size: as for `descend`, in both stages.
         assumptions: your own, to be listed in the certificate.
         device: where to compute; by default where the data is.
         on_step: called with the scalars of each step of the two descents.
@@ -77,61 +90,57 @@ def evaluate(
         delta=delta,
         stationary=stationary,
         horizon=horizon,
+        finite_horizon=finite_horizon,
         forgetting_time=forgetting_time,
         off_policy=policy is not None,
         concentrability=concentrability,
         claims=claims,
         assumptions=assumptions,
     )
-    folds = split(data, asked, seed=seed, device=device, pilot=False)
-    learner = Learner(folds, features, prior, policy, structure)
-    certificate = refusal(folds)
-    # Counting comes first, since it also checks the data against the declared range.
-    crossed = not too_few_units(folds) and certificate is None
+    sample = Sample.of(data, asked, device)
+    halves = folds(sample, seed=seed)
+    check_together(sample, halves)
+    ingredients = Ingredients(sample, features, prior, policy)
+    schedule = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "seed": seed}
+    stages, fixed = Stages(ingredients, structure, posterior, schedule), "the features, the prior"
 
-    def report(scalars: dict[str, float], lam: float) -> None:
-        if on_step is not None:
-            on_step(scalars | ({"posterior/lambda": lam} if learner.priors else {}))
+    def listener(fold: int) -> Listener | None:
+        return on_step and (lambda scalars: on_step({"fold": fold, **scalars}))
 
-    # The first stage descends the plug-in loss on each fold, or else on everything.
-    fits = []
-    for fold in (0, 1) if crossed else (None,):
-        fits.append(learner.train(fold, record=on_step is not None))
-        for lam, loss in fits[-1].path:
-            report({"fold": fold or 0, "objective/total": loss}, lam)
-    function: ValueFunction = fits[0].function
-    weights, final = mean_weights(fits), fits
-    lam = min(sum(weights), 1.0)
-
-    # The second stage descends the proved bound of each fit on the fold that it did not see.
-    if certificate is None:
-        tested = {0: fits[-1].function, 1: fits[0].function}
-        held_out = HeldOut(folds, tested, learner.policy, valid=crossed)
-        tether = None
-        if crossed:
-            function = AverageValue(list(tested.values()), held_out.shares.tolist())
-            if Tether.suits(held_out):
-                final = [learner.train(None)]
-                tether = Tether(held_out, final[0].function, function)
-
-        def report_bound(bound: Tensor, kl: Tensor) -> None:
-            total = float(bound) if tether is None else tether.widen(float(bound))
-            report({"bound/total": total, "bound/kl": float(kl)}, lam)
-
-        certificate = held_out.certificate(
-            fixed="the features, the prior", on_step=on_step and report_bound
-        )
-        if tether is not None:
-            function, certificate = tether.apply(certificate)
-    return Result(
+    function: ValueFunction
+    stated, outcomes = refusal(sample), []
+    tests = [] if stated else [HeldOut(halves[1], halves[0]), HeldOut(halves[0], halves[1])]
+    if stated is None and _enough_units(halves):
+        fits = []
+        for fold, held in enumerate(tests):
+            fits.append(stages.fit(halves[fold], listener(fold), held))
+            outcomes.append(stages.test(fits[fold], held, listener(fold)))
+        function, stated = certificate(outcomes, fixed=fixed)
+        curve = fits[0].curve
+        if wants_refit(sample, stated):
+            fits = [stages.fit(sample, None, None)]
+            function, stated = keep_near(fits[0].function, function, stated, sample)
+    else:  # No error can be bounded, so nothing needs to be held out.
+        fits = [stages.fit(sample, listener(0), None)]
+        function, curve = fits[0].function, fits[0].curve
+        stated = stated or certificate([Outcome(held, function) for held in tests], fixed=fixed)[1]
+    final = stated.bellman_residual if stated.value_error is None else stated.value_error
+    if on_step is not None and final is not None:
+        kl = sum(outcome.causes[2] for outcome in outcomes)
+        on_step({"fold": max(len(outcomes) - 1, 0), "bound/total": final, "bound/kl": kl})
+    return result_of(
+        sample,
         function,
-        certificate,
-        estimate=folds.mean_at_first_states(partial(state_values, function, learner.policy)),
-        lam=lam if weights else None,
-        prior_weights=tuple(weights),
-        posterior=pooled_posterior(final),
-        policy=learner.policy,
-        vocabulary=folds.source.vocabulary,
-        lambda_curve=fits[0].fit.curve,
-        probe=folds.probe.clone(),
+        stated,
+        prior_weights=torch.stack([fit.prior_weights for fit in fits]).mean(0).tolist(),
+        posterior=pooled_posterior(fits, outcomes if len(fits) > 1 else ()),
+        policy=ingredients.policy,
+        lambda_curve=curve,
     )
+
+
+def _enough_units(halves: Sequence[Sample]) -> bool:
+    """Whether both folds have units, and the counts alone leave room for a bound on an error."""
+    units = [half.census.units - len(half.lost) for half in halves]
+    confidence = 2 * math.log(1 / max(halves[0].declared.deltas.values()))
+    return min(units) > 0 and -math.expm1(-confidence / sum(units)) <= 0.25

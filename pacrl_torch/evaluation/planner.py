@@ -11,7 +11,7 @@ from ..bounds.betting import best_bound
 from ..certificates.declarations import Declarations
 from ..certificates.horizon import HORIZONS
 from ..data.checks import check_at_least, check_count
-from .tether import tether_slack
+from .refit import refit_slack
 
 MAX_TRAJECTORIES = 10**12
 
@@ -82,7 +82,7 @@ def plan(
             sums = (units * torch.tensor(loss).double() ** torch.arange(4) for loss, _ in options)
             bounds = (best_bound(each, confidence) for each in sums)
             least = min(bound * factor for bound, (_, factor) in zip(bounds, options, strict=True))
-            return least * (1 + tether_slack(units)) ** 2 <= wanted
+            return least * (1 + refit_slack(units)) ** 2 <= wanted
 
         if not enough(MAX_TRAJECTORIES):
             return MAX_TRAJECTORIES

@@ -23,12 +23,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..certificates.certificate import Certificate
 from ..data.checks import as_numbers
+from ..data.clock import Clock
 from ..data.fingerprint import Fingerprint
 from ..data.ranges import ReturnRange
 from ..data.vocabulary import Vocabulary
-from ..features import automatic, discrete, smooth, tiles  # noqa: F401 (they register their names)
+from ..features import automatic, discrete, smooth, tiles, timed  # noqa: F401 (they register their names)
 from ..features.base import CallableFeatures, FeatureMap, call_on, evaluation_copy
 from ..features.saveable import Saveable
 from ..models.prior import GaussianPrior
@@ -39,7 +39,7 @@ TOLERANCE = 1e-4  # of an output's size: above float32's rounding on another dev
 _HEADER = "pacrl_torch"
 _RECORDS: dict[str, Callable[..., Any]] = {
     "range": ReturnRange,
-    "certificate": Certificate,
+    "clock": Clock,
     "vocabulary": Vocabulary,
     "fingerprint": Fingerprint,
 }

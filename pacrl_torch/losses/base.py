@@ -1,128 +1,166 @@
 """What the three losses share: their arguments, named terms, minibatches and feature networks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Required, TypedDict, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from ..bellman.windows import check_returns
-from ..data.checks import check_count, check_delta, check_gamma
-from ..data.episodes import Episodes, find_episodes
+from ..certificates.declarations import Declarations
+from ..certificates.sample import Sample, check_together
+from ..data.checks import check_count
 from ..data.ranges import ReturnRange
+from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import as_features
 from ..features.rows import DenseRows
+from ..features.timed import with_clock
 from ..models.base import Gaussian, Snapshot
-from ..models.prior import GaussianPrior, copy_prior
+from ..models.prior import GaussianPrior, Posterior, prior_for
+from ..models.unit_interval import UnitInterval
 
-Summary = TypeVar("Summary")
+Terms = dict[str, Tensor]
 
 
 class LossOptions(TypedDict, total=False):
     """The keyword arguments that every loss takes; `BoundLoss` describes them."""
 
-    gamma: Required[float]
+    gamma: float
     reward_range: Sequence[float] | None
     return_range: Sequence[float] | None
     delta: float
     stationary: bool
     horizon: int | None
+    finite_horizon: int | None
 
 
-class BoundLoss(nn.Module, Generic[Summary]):
+@dataclass(frozen=True)
+class Phase:
+    """One part of a descent.
+
+    Attributes:
+        modules: whose parameters move.
+        terms: the loss on a minibatch, or on everything if given None.
+        shown: the terms to report, if ``terms`` leaves some out.
+        tolerance, slope: stop once the loss falls by less than this share, or is this flat.
+        batched: whether minibatches save any work.
+    """
+
+    modules: Sequence[nn.Module]
+    terms: Callable[[Tensor | None], Terms]
+    shown: Callable[[], Terms] | None = None
+    tolerance: float = 1e-11
+    slope: float = 0.0
+    batched: bool = True
+
+
+class BoundLoss(nn.Module):
     """A scalar to minimise over a Gaussian posterior, computed in float64.
 
-    A subclass defines `summarise`, which reduces episodes to what the loss needs, and `compute`.
-    With fixed features the summary of all the data is made once. A feature network is a
-    submodule, so ``loss.parameters()`` lists its weights, and it is run afresh at every call.
+    A subclass defines `compute`. With fixed features the data is encoded once. A feature network
+    is a submodule, so ``loss.parameters()`` lists its weights, and it is run afresh at every call.
 
     Args:
-        data: the logged transitions.
+        data: the logged transitions, or a `Sample`, which carries the options below.
         features: a feature map, or any callable from (n, ...) observations to (n, d) features.
-        prior: the KL is always taken from this prior, whatever the posterior was built on.
+        priors: the KL is always taken from the loss's prior, whatever the posterior was built on.
         gamma: the discount γ.
         reward_range, return_range: either gives the range of returns, whose squared width is B.
         delta: the probability δ that the bound fails.
         stationary: whether first states follow a ρ with ρP ≤ ρ.
         horizon: the steps h in one target.
+        finite_horizon: the steps after which the task ends. The weights are then those of
+            ``loss.features``, which read the step too.
 
     Attributes:
-        units: the number of independent units, m. A minibatch is a tensor of numbers below it.
         proved: whether the value is a certificate.
+        trust: the loss's own λ, if it has one.
     """
 
     proved: ClassVar[bool] = False
+    trust: UnitInterval | None
 
     def __init__(
         self,
-        data: Transitions,
+        data: Transitions | TransitionStream | Sample,
         features: Callable[[Tensor], Any],
-        prior: GaussianPrior,
-        *,
-        gamma: float,
-        reward_range: Sequence[float] | None = None,
-        return_range: Sequence[float] | None = None,
-        delta: float = 0.05,
-        stationary: bool = False,
-        horizon: int | None = None,
+        priors: Sequence[GaussianPrior],
+        **options: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(data, Transitions):
-            raise ValueError(f"data is a {type(data).__name__}. Pass Transitions.")
-        self.gamma, self.delta, self.stationary = check_gamma(gamma), check_delta(delta), stationary
-        if stationary and gamma == 1:
-            raise ValueError("stationary=True needs gamma < 1. Leave it out for gamma = 1.")
-        self.horizon = None if horizon is None else check_count(horizon, "horizon")
-        self.limits = ReturnRange.declare(gamma, reward_range, return_range)
-        self.episodes = find_episodes(data)
-        if self.limits is not None:
-            check_returns(self.episodes, self.limits, self.gamma)
-        self.features = as_features(features, data.observations)
-        self.prior = copy_prior(prior).to(data.rewards.device)
-        self.prior.require_size(self.features.size)
-        self._unit_starts = self.episodes.leads.nonzero().squeeze(1)
-        self._unit_sizes = self._unit_starts.diff(
-            append=self._unit_starts.new_tensor([len(self.episodes)])
+        own = isinstance(data, Sample)
+        if not own and "gamma" not in options:
+            raise TypeError(f"{type(self).__name__} needs the discount, as gamma=.")
+        self.sample = (
+            data if isinstance(data, Sample) else Sample.of(data, Declarations.check(**options))
         )
-        self.units = len(self._unit_starts)
-        self._summary: tuple[torch.device, Summary] | None = None
+        sample, self.declared = self.sample, self.sample.declared
+        if not own:
+            check_together(sample, [sample])
+        self.features = with_clock(as_features(features, sample.probe), sample.clock)
+        self.priors: Any = nn.ModuleList(
+            prior_for(self.features, p).to(sample.device) for p in priors
+        )
+        self.register_module("trust", None)
         # A plain function may hide a network, which only its output gives away.
         with torch.enable_grad():
-            probe = self.features.encode(data.observations[:2])
+            probe = None if own else self.features.encode(sample.example.data.observations)
         self._hides_network = (
             isinstance(probe, DenseRows) and probe.matrix.requires_grad
         ) and not self.features.trainable
         self.was_trainable = self.trainable
 
     @property
+    def prior(self) -> GaussianPrior:
+        """The first prior."""
+        return self.priors[0]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the loss is computed."""
+        return self.prior.mean.device
+
+    @property
+    def units(self) -> int:
+        """The number of logged units, m. A minibatch is a tensor of numbers below it."""
+        return self.sample.census.units - len(self.sample.lost)
+
+    @property
     def trainable(self) -> bool:
         """Whether gradients reach the features."""
         return self._hides_network or self.features.trainable
 
-    def summarise(self, episodes: Episodes) -> Summary:
-        """Reduce the episodes of some whole units, encoding their features."""
+    def compute(self, posterior: Gaussian, batch: Tensor | None) -> Terms:
+        """The named terms, among them ``total`` and ``kl``."""
         raise NotImplementedError
 
-    def compute(self, posterior: Gaussian, batch: Tensor | None) -> dict[str, Tensor]:
-        """The named terms, among them ``total`` and ``kl``, from ``self.summary(batch)``."""
-        raise NotImplementedError
+    def phases(self, posterior: Posterior) -> Iterator[Phase]:
+        """How `descend` should go about this loss: by default, over all parameters at once."""
+        yield Phase([posterior, self], lambda batch: self.terms(posterior, batch))
 
     def forward(self, posterior: Gaussian, batch: Any = None) -> Tensor:
         """The loss on all the data, or its estimate from the units numbered in ``batch``."""
         return self.terms(posterior, batch)["total"]
 
-    def terms(self, posterior: Gaussian, batch: Any = None) -> dict[str, Tensor]:
+    def terms(self, posterior: Gaussian, batch: Any = None) -> Terms:
         """The loss, as ``total``, and its named parts, each a scalar."""
+        self.was_trainable |= self.trainable
+        return self.compute(
+            self.snapshot(posterior), None if batch is None else self._checked(batch)
+        )
+
+    def snapshot(self, posterior: Gaussian) -> Snapshot:
+        """A checked posterior as it stands, in float64 on the loss's device."""
         if not isinstance(posterior, Gaussian):
             raise ValueError(f"Pass a posterior, not a {type(posterior).__name__}.")
-        snapshot = Snapshot(posterior, self.prior.mean.device)
-        if snapshot.size != self.prior.size:
+        snapshot = Snapshot(posterior, self.device)
+        if snapshot.size != self.features.size:
             raise ValueError(
-                f"The posterior has {snapshot.size} weights and the loss {self.prior.size}. "
-                "Build both from one prior."
+                f"The posterior has {snapshot.size} weights and the loss {self.features.size}. "
+                "Build both from one prior, or take loss.posterior()."
             )
-        return self.compute(snapshot, None if batch is None else self._checked(batch))
+        return snapshot
 
     def batches(self, batch_size: int, *, seed: int = 0) -> Iterator[Tensor]:
         """Endless minibatches of at most ``batch_size`` units; each pass has every unit once."""
@@ -131,30 +169,18 @@ class BoundLoss(nn.Module, Generic[Summary]):
         while True:
             yield from torch.randperm(self.units, generator=generator).tensor_split(parts)
 
-    def summary(self, batch: Tensor | None) -> Summary:
-        """`summarise` of a minibatch, or of everything."""
-        device = self.prior.mean.device
-        if self.trainable:
-            self._summary, self.was_trainable = None, True
-        if batch is not None:
-            return self.summarise(_moved(self._episodes_of(batch), device))
-        if self.trainable:
-            return self.summarise(_moved(self.episodes, device))
-        if self._summary is None or self._summary[0] != device:
-            self._summary = device, self.summarise(_moved(self.episodes, device))
-        return self._summary[1]
-
     def required_limits(self) -> ReturnRange:
         """The range of returns, for a loss that cannot do without."""
-        if self.limits is None or self.limits.width == 0:
+        limits = self.declared.limits
+        if limits is None or limits.width == 0:
             raise ValueError(
                 f"{type(self).__name__} needs the range of returns. Pass reward_range=(low, high) "
                 "or return_range=(low, high), with low below high."
             )
-        return self.limits
+        return limits
 
     def _checked(self, batch: Any) -> Tensor:
-        numbers = torch.as_tensor(batch, device=self._unit_starts.device)
+        numbers = torch.as_tensor(batch, device=self.sample.device)
         whole = not numbers.is_floating_point() and numbers.dtype != torch.bool
         if not (whole and numbers.ndim == 1 and len(numbers)) or not (
             0 <= numbers.min() <= numbers.max() < self.units
@@ -164,34 +190,9 @@ class BoundLoss(nn.Module, Generic[Summary]):
             )
         return numbers.long().unique()
 
-    def _episodes_of(self, batch: Tensor) -> Episodes:
-        sizes = self._unit_sizes[batch]
-        chosen = torch.repeat_interleave(self._unit_starts[batch] - sizes.cumsum(0) + sizes, sizes)
-        return self.episodes.select(chosen + torch.arange(len(chosen), device=chosen.device))
 
-
-class SteadyMean:
-    """The mean over all units of a quantity that each step sees on a minibatch only.
-
-    A nonlinear function of a minibatch's mean has a biased gradient, and descent on it settles in
-    the wrong place. This keeps every unit's latest value, and returns their mean with the
-    minibatch's gradient. Once the posterior has settled, the gradient is unbiased.
-    """
-
-    def __init__(self, values: Tensor) -> None:
-        self._values = values.detach().clone()
-
-    def update(self, batch: Tensor, values: Tensor) -> Tensor:
-        """Record the (b,) ``values`` of the units in ``batch``, and return the mean."""
-        self._values = self._values.to(values.device)
-        self._values[batch] = values.detach()
-        fresh = values.mean()
-        return self._values.mean() + (fresh - fresh.detach())
-
-
-def _moved(episodes: Episodes, device: torch.device) -> Episodes:
-    if episodes.starts.device == device:
-        return episodes
-    parts = (episodes.order, episodes.starts, episodes.lengths, episodes.units)
-    order, starts, lengths, units = (part.to(device) for part in parts)
-    return Episodes(episodes.data.to(device), order, starts, lengths, units, episodes.unknown)
+def episodes_of(batch: Tensor, starts: Tensor) -> Tensor:
+    """The episodes of some units, given each unit's first episode and then their total."""
+    sizes = starts[batch + 1] - starts[batch]
+    chosen = torch.repeat_interleave(starts[batch] - sizes.cumsum(0) + sizes, sizes)
+    return chosen + torch.arange(len(chosen), device=chosen.device)

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..data.checks import check_count
 from ..models.prior import Posterior
 from ..models.unit_interval import UnitInterval
-from .base import BoundLoss
-from .minimise import minimise
+from .base import BoundLoss, Phase, Terms
 
 OptimizerFactory = Callable[[list[nn.Parameter]], "torch.optim.Optimizer"]
 Listener = Callable[[dict[str, float]], None]
+Sloped = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 # λ acts through λ·σ̂²/σ0², so the loss can turn on any scale near 0.
 _SURVEY = (0.0, 0.002, 0.02, 0.15, 0.5, 1.0)
-_TOLERANCE = 1e-11  # relative
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Descent:
 
 
 def descend(
-    loss: BoundLoss[Any],
+    loss: BoundLoss,
     posterior: Posterior,
     *,
     optimizer: OptimizerFactory | None = None,
@@ -41,9 +41,9 @@ def descend(
     seed: int = 0,
     on_step: Listener | None = None,
 ) -> Descent:
-    """Minimise ``loss(posterior)`` in place.
+    """Minimise ``loss(posterior)`` in place, by gradients from autograd.
 
-    By default this is a quasi-Newton descent that needs no learning rate and never ends above its
+    By default SciPy's L-BFGS-B follows them; it needs no learning rate and never ends above its
     start. When λ is the only parameter, it descends into every basin that a short survey finds.
 
     Args:
@@ -57,96 +57,128 @@ def descend(
             loss's λ if it has one. The terms' prefix is ``bound/`` when the value is a
             certificate, and otherwise ``objective/``.
     """
-    steps, objective = check_count(steps, "steps"), _Objective(loss, posterior, on_step)
+    steps, evaluations, value = check_count(steps, "steps"), 0, math.nan
     if batch_size is not None and check_count(batch_size, "batch_size") >= loss.units:
         batch_size = None
-    if not objective.parameters:
+    if not any(part.requires_grad for part in (*posterior.parameters(), *loss.parameters())):
         raise ValueError("Every parameter is frozen. Call requires_grad_() on the posterior.")
+    trust = loss.trust or posterior.trust
+
+    def report(terms: Terms, whole: bool) -> None:
+        prefix = "bound" if whole and loss.proved and not loss.was_trainable else "objective"
+        scalars = {f"{prefix}/{name}": term.item() for name, term in terms.items()}
+        assert on_step is not None
+        on_step(scalars | ({} if trust is None else {"posterior/lambda": trust().item()}))
+
     with torch.enable_grad():
-        if optimizer is not None or batch_size is not None:
-            value = _follow(objective, optimizer or _adam, steps, batch_size, seed)
-        else:
-            only_lambda = len(objective.parameters) == 1 and objective.confined[0]
-            (_search_interval if only_lambda else _search_box)(objective, steps)
-            value = objective.settle()
-    return Descent(value, objective.evaluations)
+        for phase in loss.phases(posterior):
+            objective = _Objective(phase, report if on_step else None)
+            batched = phase.batched and batch_size is not None
+            if not objective.parameters:
+                value = phase.terms(None)["total"].item()
+            elif optimizer is not None or batched:
+                batches = loss.batches(batch_size, seed=seed) if batch_size and batched else None
+                value = _follow(objective, optimizer or _adam, steps, batches or repeat(None))
+            else:
+                only_lambda = len(objective.parameters) == 1 and objective.upper[0] == 1
+                (_search_interval if only_lambda else _search_box)(objective, steps)
+                value = objective.settle()
+            evaluations += objective.evaluations
+    return Descent(value, evaluations)
+
+
+@torch.no_grad()
+def along_lambda(loss: BoundLoss, posterior: Posterior) -> Tensor | None:
+    """(2, points) λ and the loss with all else as it stands, for a figure; None without a λ."""
+    if (trust := loss.trust or posterior.trust) is None:
+        return None
+    fitted, phase, points = trust().item(), next(loss.phases(posterior)), []
+    for lam in sorted({*torch.linspace(0, 1, 21).square().tolist(), fitted}):
+        trust.assign(lam)
+        points.append((lam, phase.terms(None)["total"].item()))
+    trust.assign(fitted)
+    return torch.tensor(points, dtype=torch.float64).T
 
 
 class _Objective:
-    """The loss as a function of one flat vector. It remembers the best point."""
+    """A phase's loss as a function of one flat vector. It remembers the best point."""
 
-    def __init__(self, loss: BoundLoss[Any], posterior: Posterior, on_step: Listener | None):
-        self.loss, self.posterior, self.on_step = loss, posterior, on_step
-        both = nn.ModuleList([posterior, loss])
-        self.parameters = [part for part in both.parameters() if part.requires_grad]
-        ends = {id(part.position) for part in both.modules() if isinstance(part, UnitInterval)}
-        self.confined = [id(part) in ends for part in self.parameters]
-        self.evaluations, self.lowest, self.best = 0, math.inf, torch.empty(0)
+    def __init__(self, phase: Phase, report: Callable[[Terms, bool], None] | None) -> None:
+        self.phase, self._report, modules = phase, report, nn.ModuleList(phase.modules)
+        self.parameters = [p for p in modules.parameters() if p.requires_grad and p.numel()]
+        ends = {id(m.position): m.length for m in modules.modules() if isinstance(m, UnitInterval)}
+        lengths = [ends.get(id(part), math.inf) for part in self.parameters]
+        self.upper = np.repeat(lengths, [part.numel() for part in self.parameters])
+        self.evaluations, self.lowest, self.best = 0, math.inf, np.empty(0)
 
-    def __call__(self, point: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         self.move(point)
-        terms = self.loss.terms(self.posterior)
-        slopes = torch.autograd.grad(terms["total"], self.parameters, materialize_grads=True)
-        value = terms["total"].item()
+        for part in self.parameters:
+            part.grad = None
+        terms = self.phase.terms(None)
+        terms["total"].backward(inputs=self.parameters)
+        value, slope = terms["total"].item(), self.slope()
         self.evaluations += 1
         if value < self.lowest:
-            self.lowest, self.best = value, point.clone()
+            self.lowest, self.best = value, point.copy()
             self.report(terms, whole=True)
         if self.lowest == math.inf:
             raise ValueError("The loss is not finite at the start. Check the posterior's scale.")
-        return value, _flatten(slopes)
+        return value, slope
 
-    def move(self, point: Tensor) -> None:
-        pieces = point.split([part.numel() for part in self.parameters])
+    def slope(self) -> np.ndarray:
+        return _flatten(torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters)
+
+    def move(self, point: np.ndarray) -> None:
+        pieces = torch.from_numpy(point).split([part.numel() for part in self.parameters])
         with torch.no_grad():
             for part, piece in zip(self.parameters, pieces, strict=True):
                 part.copy_(piece.view(part.shape))
 
     def settle(self) -> float:
         self.move(self.best)
+        for part in self.parameters:
+            part.grad = None
         return self.lowest
 
-    def report(self, terms: dict[str, Tensor], *, whole: bool) -> None:
-        if self.on_step is None:
-            return
-        proved = whole and self.loss.proved and not self.loss.was_trainable
-        prefix = "bound" if proved else "objective"
-        scalars = {f"{prefix}/{name}": term.item() for name, term in terms.items()}
-        lam = getattr(self.loss, "lam", getattr(self.posterior, "lam", None))
-        if lam is not None:
-            scalars["posterior/lambda"] = torch.as_tensor(lam).item()
-        self.on_step(scalars)
+    @torch.no_grad()
+    def report(self, terms: Terms, *, whole: bool) -> None:
+        if self._report is not None:
+            self._report(terms if self.phase.shown is None else self.phase.shown(), whole)
+
+
+def _search_box(objective: _Objective, steps: int) -> None:
+    upper, phase = objective.upper, objective.phase
+    lower = np.where(upper < math.inf, 0, -math.inf)
+    start = _flatten(objective.parameters).clip(lower, upper)
+    value, slope = objective(start)
+    if np.abs(slope).max() > phase.slope:
+
+        def known(point: np.ndarray) -> tuple[float, np.ndarray]:
+            return (value, slope) if np.array_equal(point, start) else objective(point)
+
+        # The stopping rule is absolute below 1, so a loss without a unit gets one from its start.
+        unit = 1.0 if phase.slope else 1e-6 * abs(value) or 1.0
+        _quasi_newton(known, start, (lower, upper), unit, phase, steps)
 
 
 def _search_interval(objective: _Objective, steps: int) -> None:
     """Survey [0, 1], then descend wherever the values and slopes show a dip between neighbours."""
     seen: dict[float, tuple[float, float]] = {}
 
-    def probe(lam: float) -> tuple[float, float]:
-        if lam not in seen:
-            value, slope = objective(torch.tensor([lam], dtype=torch.float64))
+    def probe(point: Any) -> tuple[float, np.ndarray]:
+        if (lam := float(point[0])) not in seen:
+            value, slope = objective(np.array([lam]))
             seen[lam] = value, slope.item()
-        return seen[lam]
-
-    def tangent(at: Tensor) -> Tensor:
-        value, slope = probe(at.item())
-        return (value + slope * (at - at.detach())).sum()
+        return seen[lam][0], np.array(seen[lam][1:])
 
     for lam in (min(max(objective.parameters[0].item(), 0.0), 1.0), *_SURVEY):
-        probe(lam)
+        probe([lam])
     for left, right in pairwise(sorted(seen)):
         dip = _cubic_minimum(left, *seen[left], right, *seen[right])
         if dip is not None and objective.evaluations < steps:
-            start, lower, upper = torch.tensor([[dip], [left], [right]], dtype=torch.float64)
-            minimise(
-                tangent,
-                start,
-                lower,
-                upper,
-                steps=steps - objective.evaluations - 1,
-                tolerance=_TOLERANCE * abs(objective.lowest),
-                radius=(right - left) / 8,
-            )
+            unit, left_over = 1e-6 * abs(objective.lowest) or 1.0, steps - objective.evaluations
+            _quasi_newton(probe, np.array([dip]), (left, right), unit, objective.phase, left_over)
 
 
 def _cubic_minimum(
@@ -161,59 +193,55 @@ def _cubic_minimum(
     return right - (right - left) * share if 1e-9 < share < 1 - 1e-9 else None
 
 
-def _search_box(objective: _Objective, steps: int) -> None:
+def _quasi_newton(
+    function: Sloped, start: np.ndarray, box: tuple[Any, Any], unit: float, phase: Phase, steps: int
+) -> None:
     """L-BFGS-B, whose memory grows only linearly with the number of parameters."""
     from scipy import optimize
 
-    start = _flatten(objective.parameters)
-    sizes = torch.tensor([part.numel() for part in objective.parameters])
-    confined = torch.tensor(objective.confined).repeat_interleave(sizes)
-    lower, upper = torch.where(confined, 0, -math.inf), torch.where(confined, 1, math.inf)
-    # The stopping rule is absolute below 1, so measure the loss against its starting value.
-    unit = 1e-6 * abs(objective(start.clamp(lower, upper))[0]) or 1.0
+    def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = function(point)
+        if not (math.isfinite(value) and np.isfinite(slope).all()):  # make the line search retreat
+            return 1e30, np.zeros_like(slope)
+        return value / unit, slope / unit
 
-    def scaled(point: Any) -> tuple[float, Any]:
-        value, slope = objective(torch.from_numpy(point))
-        if not (math.isfinite(value) and slope.isfinite().all()):  # make the line search retreat
-            return 1e12, torch.zeros_like(slope).numpy()
-        return value / unit, (slope / unit).numpy()
-
+    options = {"maxfun": steps, "maxiter": steps, "ftol": phase.tolerance, "gtol": phase.slope}
+    bounds = optimize.Bounds(*box) if np.isfinite(box[1]).any() else None
     optimize.minimize(
-        scaled,
-        start.numpy(),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=optimize.Bounds(lower.numpy(), upper.numpy()),
-        options={"maxfun": steps, "maxiter": steps, "ftol": _TOLERANCE, "gtol": 0, "maxcor": 20},
+        scaled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options | {"maxcor": 20}
     )
 
 
 def _follow(
-    objective: _Objective, factory: OptimizerFactory, steps: int, batch_size: int | None, seed: int
+    objective: _Objective, factory: OptimizerFactory, steps: int, batches: Iterable[Tensor | None]
 ) -> float:
     """Take a torch optimiser's steps, and return the last loss on all the data."""
-    loss, posterior, optimizer = objective.loss, objective.posterior, factory(objective.parameters)
-    rates = [group["lr"] for group in optimizer.param_groups]
-    batches = repeat(None) if batch_size is None else loss.batches(batch_size, seed=seed)
+    phase, optimizer = objective.phase, factory(objective.parameters)
+    rates, flat = [group["lr"] for group in optimizer.param_groups], False
 
     def closure() -> Any:
+        nonlocal flat
         optimizer.zero_grad()
-        terms = loss.terms(posterior, batch)
+        terms = phase.terms(batch)
         _require_finite(terms["total"])
+        terms["total"].backward(inputs=objective.parameters)
         if objective.evaluations == before:
             objective.report(terms, whole=batch is None)
+            flat = phase.slope > 0 and np.abs(objective.slope()).max() <= phase.slope
         objective.evaluations += 1
-        terms["total"].backward()
         return terms["total"].detach()
 
-    for step in range(steps):
-        batch, before = next(batches), objective.evaluations
+    for step, batch in zip(range(steps), batches, strict=False):
+        before, point = objective.evaluations, _flatten(objective.parameters)
         if batch is not None:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(1, 2 * (1 - step / steps))
         optimizer.step(closure)
+        if flat:
+            objective.move(point)
+            break
     with torch.no_grad():
-        terms = loss.terms(posterior)
+        terms = phase.terms(None)
     objective.report(terms, whole=True)
     return _require_finite(terms["total"])
 
@@ -228,5 +256,5 @@ def _require_finite(total: Tensor) -> float:
     return total.item()
 
 
-def _flatten(parts: Iterable[Tensor]) -> Tensor:
-    return torch.cat([part.detach().reshape(-1).to("cpu", torch.float64) for part in parts])
+def _flatten(parts: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat([part.detach().reshape(-1).to("cpu", torch.float64) for part in parts]).numpy()

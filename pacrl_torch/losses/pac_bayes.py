@@ -1,50 +1,62 @@
-"""The PAC-Bayes bound on the squared value error, as a loss. docs/losses.md has the proof."""
+"""The PAC-Bayes bound on the squared value error, as a loss. docs/theory.md has the proof."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..bellman.windows import windows
-from ..bounds.betting import interval_sums, mean_interval
-from ..bounds.kl_inverse import kl_upper
-from ..certificates.certificate import Certificate
-from ..certificates.result import Result
-from ..certificates.unit_losses import possible_returns
-from ..data.episodes import Episodes
-from ..data.hashing import hash_ids
+from ..bounds.betting import Bet, best_bound, place_bet
+from ..certificates.certifier import certificate
+from ..certificates.held_out import HeldOut, Outcome, Predicted
+from ..certificates.result import Result, result_of
+from ..certificates.sample import Sample
+from ..certificates.targets import Targets
 from ..data.transitions import Transitions
-from ..features.base import FeatureMap, as_features, frozen, require_fixed
+from ..features.base import FeatureMap, frozen, require_fixed
+from ..features.rows import Rows
 from ..models.base import Gaussian
-from ..models.prior import GaussianPrior
+from ..models.clipped import Clipped, clipped_normal
+from ..models.gaussian import GaussianPosterior
+from ..models.prior import Posterior, as_prior
 from ..models.value import PosteriorValue
-from .base import BoundLoss, LossOptions, SteadyMean
-from .expected_losses import Targets, encode_targets, expected_losses
+from .base import BoundLoss, LossOptions, Phase, Terms, episodes_of
 
-_ERROR_SHARE = 0.8  # of δ; the rest is for the interval around the policy's value
-_BLOCKS = 64
-_NEGLIGIBLE_DISCOUNT = 1e-3
-_TYPICAL_LOSS = 0.005  # as a share of B; it only ranks horizons
+SPREAD_COST = 0.02  # the share of the pilot's bound that the prior's spread may add
+UNBIASED = 1e-4  # the loss, as a share of B, that unseen tails may force on a mean that moves
 
 
-class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
-    """B·kl⁻¹(μZ_n/B, (KL + ln(2√m/δ'))/m), over 1 - γ^h if ``stationary``.
+class Encoded(NamedTuple):
+    """First windows, with the features of their first and, if they bootstrap, last states."""
+
+    cut: Targets
+    starts: Rows
+    ends: Rows | None
+
+
+class PACBayesLoss(BoundLoss):
+    """B·κ·(1 - exp(-X/m))/E b, where X = E Σ -ln(1 - bℓ) + KL + ln(1/δ').
 
     With probability 1 - δ this bounds the mean squared error of E_μ[clip V] at first states, for
     every posterior μ at once, so it may be descended freely. The prior and the features must have
-    been fixed without these data. On a minibatch the value is only an estimate. δ' is 0.8δ;
-    `certify` spends the rest on the policy's value.
+    been fixed without these data. On a minibatch the value is only an estimate. δ' is 0.6δ;
+    `certify` spends the rest on the policy's value. The stake b has a posterior too, which is
+    always the best one for μ.
 
-    Z is the squared gap between a unit's value at its first state and its target. With
-    ``stationary=True`` the target bootstraps after ``horizon`` steps; leave the horizon out to have
-    it chosen from the episodes' lengths, at a price of ln(h(h + 1)) nats. Otherwise the target is
-    the worst return that the unseen tail allows, which draws values toward the middle of that tail.
+    ℓ is the squared gap between a unit's value at its first state and its target. With
+    ``stationary=True`` the target bootstraps after ``horizon`` steps, and κ = 1/(1 - γ^h).
+    Otherwise κ = 1, and the target is the worst return that the unseen tail allows.
 
-    The arguments are those of `BoundLoss`. The terms are ``total``, ``empirical`` (the part of the
-    total that is due to μZ_n), ``complexity`` (the rest) and ``kl``.
+    Args:
+        prior: a prior, or the posterior of a first stage on other data.
+        pilot: those other data. They choose the horizon, the pairing of rollouts and the stake's
+            prior, and narrow the prior's spread until it costs little.
+
+    The other arguments are those of `BoundLoss`. The terms are ``total``, ``empirical`` (the part
+    of it that is due to the mean loss), ``complexity`` (the rest) and ``kl``, over the weights.
 
     >>> import pacrl_torch as pacrl
     >>> data = pacrl.Transitions(observations=[[0]] * 900, next_observations=[[0]] * 900,
@@ -53,7 +65,7 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
     >>> loss = PACBayesLoss(data, pacrl.OneHot(1), prior, gamma=1.0, return_range=(0, 1))
     >>> bound = loss(pacrl.GaussianPosterior(prior))
     >>> round(bound.item(), 3)
-    0.009
+    0.005
     >>> bound.backward()
     """
 
@@ -61,100 +73,179 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
 
     def __init__(
         self,
-        data: Transitions,
+        data: Transitions | Sample,
         features: Callable[[Tensor], Any],
-        prior: GaussianPrior,
+        prior: Gaussian,
+        *,
+        pilot: Transitions | Sample | None = None,
         **options: Unpack[LossOptions],
     ) -> None:
-        super().__init__(data, features, prior, **options)
+        if not isinstance(data, Transitions | Sample):
+            raise ValueError(f"data is a {type(data).__name__}. Pass Transitions.")
+        super().__init__(data, features, [as_prior(prior)], **options)
+        sample = self.sample
         self.required_limits()
-        if self.episodes.unknown:
-            raise ValueError(f"The bound counts independent units, but {self.episodes.unknown}.")
-        self._lost, self._vocabulary = data.lost_episodes, data.vocabulary
-        self.confidence = math.log(2 * math.sqrt(self._count) / (self.delta * _ERROR_SHARE))
-        if self.stationary and self.horizon is None:
-            self.horizon = self._choose_horizon()
-            self.confidence += math.log(self.horizon * (self.horizon + 1))
-        self.decay = self.gamma**self.horizon if self.stationary and self.horizon else 0.0
-        self._steady: SteadyMean | None = None
-        if not self.trainable:
-            self.summary(None)
-
-    def summarise(self, episodes: Episodes) -> tuple[Targets, Episodes]:
-        targets = encode_targets(
-            episodes,
-            self.features,
-            self.required_limits(),
-            gamma=self.gamma,
-            horizon=self.horizon,
-            stationary=self.stationary,
+        if sample.first.unknown:
+            raise ValueError(f"The bound counts independent units, but {sample.first.unknown}.")
+        if not isinstance(pilot, Sample | None):
+            pilot = Sample.of(pilot, self.declared, sample.device)
+        self.held_out = HeldOut(sample, pilot)
+        self.horizon = self.held_out.horizon
+        self._cut = (
+            sample.kept(self.horizon)
+            if sample.whole is None
+            else next(sample.targets(self.horizon))
         )
-        return targets, episodes
+        self._unit_starts = pad(self._cut.grouping[2].cumsum(0), (1, 0))
+        self._encoded: Encoded | None = None
+        self._latest: Tensor | None = None
+        self._stakes = None if pilot is None else self._consult(pilot)
 
-    def compute(self, posterior: Gaussian, batch: Tensor | None) -> dict[str, Tensor]:
-        losses, largest = self.unit_losses(posterior, batch), self.required_limits().width ** 2
-        if batch is None:
-            mean = losses.mean()
-        else:
-            if self._steady is None:
-                with torch.no_grad():
-                    self._steady = SteadyMean(self.unit_losses(posterior, None))
-            mean = self._steady.update(batch, losses)
-        # A joint that may be a restart can hide one unit and misstate another.
-        unseen = self._lost + 2 * self.episodes.ambiguous
-        mean = (mean * self.units + unseen * largest) / self._count
-        kl = self.prior.divergence(posterior)
-        share = kl_upper(mean / largest, (kl + self.confidence) / self._count)
-        total, empirical = largest * share / (1 - self.decay), mean / (1 - self.decay)
+    def posterior(self, covariance: Any = "diagonal") -> GaussianPosterior:
+        """A posterior to descend, which starts at the prior.
+
+        Its mean is frozen if the loss would mislead it: toward the middle of unseen tails, or
+        toward flat values where windows bootstrap.
+        """
+        posterior, held = GaussianPosterior(self.prior, covariance=covariance), self.held_out
+        cut = (held.pilot or held.sample).kept(self.horizon)
+        unseen = (cut.possible.diff() / 2 / held.limits.width).square().mean()
+        posterior.shift.requires_grad_(bool(unseen <= UNBIASED))
+        return posterior
+
+    def phases(self, posterior: Posterior) -> Iterator[Phase]:
+        (phase,) = super().phases(posterior)
+        # After a first stage there is little left to gain.
+        yield phase if self._stakes is None else replace(phase, tolerance=1e-4)
+
+    def compute(self, posterior: Gaussian, batch: Tensor | None) -> Terms:
+        kl, held = self.prior.divergence(posterior), self.held_out
+        sums = self._sums(posterior, batch)
+        total = held.error_bound(self._bet(sums, kl))
+        empirical = held.limits.width**2 * held.leverage * sums[1] / sums[0]
         return {"total": total, "empirical": empirical, "complexity": total - empirical, "kl": kl}
 
-    def unit_losses(self, posterior: Gaussian, batch: Tensor | None = None) -> Tensor:
-        """An upper bound on μZ for each unit. A group's loss is the mean over its rollouts."""
-        targets, episodes = self.summary(batch)
-        return episodes.mean_by_unit(expected_losses(posterior, targets, self.required_limits()))
+    def unit_powers(self, posterior: Gaussian, batch: Tensor | None = None) -> Tensor:
+        """(units, 4) bounds on the `powers` of each unit's loss under the posterior."""
+        if batch is not None:
+            encoded = self._encode(self._cut[episodes_of(batch, self._unit_starts)])
+        elif (
+            self.trainable or self._encoded is None or self._encoded.cut.units.device != self.device
+        ):
+            encoded = self._encode(self._cut)
+            self._encoded = None if self.trainable else encoded
+        else:
+            encoded = self._encoded
+        return self._powers(encoded, posterior)
+
+    @torch.no_grad()
+    def outcome(self, posterior: Gaussian) -> Outcome:
+        """The bets on a posterior, for `certificate`."""
+        features, held = self._fixed_features(), self.held_out
+        snapshot = self.snapshot(posterior)
+        kl, sums = self.prior.divergence(snapshot), self._sums(snapshot, None)
+        bets = {"value_error": self._bet(sums, kl)}
+        if not bets["value_error"].cost.isfinite():
+            raise ValueError(
+                "The posterior has diverged. Descend again with a lower learning rate."
+            )
+        function, fixed = (
+            PosteriorValue(features, each.mean.clone(), each.scale().clone(), held.limits)
+            for each in (snapshot, self.prior)
+        )
+        # An anchor must not depend on the units, so it comes from the prior's function.
+        anchors = None if held.pilot is None else held.anchors(fixed)
+        if anchors is not None:
+            bets["anchor"] = self._bet(self._sums(self.prior, None), 0.0)
+        tails = float(held.tails(self._cut)) + len(self.sample.lost)
+        return Outcome(held, function, bets, anchors, causes=(float(sums[1]), tails, float(kl)))
 
     @torch.no_grad()
     def certify(self, posterior: Gaussian) -> Result:
         """The function E_μ[clip V], with this loss on all the units as its ``value_error``."""
-        features = self._fixed_features()
-        self._summary = None  # other weights may have been loaded into the features since
-        terms = {name: term.item() for name, term in self.terms(posterior).items()}
-        if not math.isfinite(terms["total"]):
-            raise ValueError(
-                "The posterior has diverged. Descend again with a lower learning rate."
-            )
-        limits, device = self.required_limits(), self.prior.mean.device
-        mean, scale = (
-            x.to(device, torch.float64, copy=True) for x in (posterior.mean, posterior.scale())
-        )
-        function = PosteriorValue(features, mean, scale, limits)
-        certificate = Certificate(
-            self.delta,
-            trivial=limits.width**2 / 4,
-            value_error=terms["total"],
-            policy_value=self._policy_value(),
-            assumptions=self._assumptions(),
-            terms=self._causes(terms),
-            units=self._count,
-            horizon=self.horizon,
-        )
-        episodes, lam = self.summary(None)[1], getattr(posterior, "lam", None)
-        first_states = episodes.data.observations[episodes.starts[episodes.leads]]
-        spread = {"std": scale} if scale.ndim == 1 else {"covariance": scale @ scale.T}
-        return Result(
+        self._encoded = None  # other weights may have been loaded into the features since
+        outcome = self.outcome(posterior)
+        function, stated = certificate([outcome], fixed="the features, the prior")
+        assert isinstance(function, PosteriorValue)
+        trust = posterior.trust if isinstance(posterior, Posterior) else None
+        return result_of(
+            self.sample,
             function,
-            certificate,
-            estimate=function(first_states).mean().item(),
-            lam=None if lam is None else lam.item(),
-            prior_weights=() if lam is None else (lam.item(),),
-            posterior=GaussianPrior(mean, features=features, **spread),
-            vocabulary=self._vocabulary,
-            probe=episodes.data.observations[:256].clone(),
+            stated,
+            prior_weights=() if trust is None else (trust().item(),),
+            posterior=as_prior(self.snapshot(posterior), features=function.features),
         )
 
-    @property
-    def _count(self) -> int:
-        return self.units + self._lost
+    def _bet(self, sums: Tensor, kl: Tensor | float) -> Bet:
+        stakes = None if self._stakes is None else self._stakes.to(sums)
+        return place_bet(sums, stakes, kl + self.held_out.confidence("value_error"))
+
+    def _sums(self, posterior: Gaussian, batch: Tensor | None) -> Tensor:
+        """Over all units, the lost ones too.
+
+        A nonlinear function of a minibatch's sums has a biased gradient, and descent on it settles
+        in the wrong place. So each unit's latest powers are kept, and their sums are given the
+        minibatch's gradient. Once the posterior has settled, that is unbiased.
+        """
+        found, lost = self.unit_powers(posterior, batch), len(self.sample.lost)
+        if batch is None:
+            return found.sum(0) + lost
+        if self._latest is None:
+            with torch.no_grad():
+                self._latest = self.unit_powers(posterior)
+        self._latest = self._latest.to(found.device).index_put_(
+            (batch.to(found.device),), found.detach()
+        )
+        fresh = found.mean(0) * self.units
+        return self._latest.sum(0) + lost + (fresh - fresh.detach())
+
+    def _encode(self, cut: Targets) -> Encoded:
+        if cut.units.device != self.device:
+            cut = Targets.join([cut], lambda column: column.to(self.device))
+        ends = self.features.encode(cut.ends) if self.held_out.bootstraps else None
+        return Encoded(cut, self.features.encode(cut.starts), ends)
+
+    def _powers(self, encoded: Encoded, posterior: Gaussian, narrowing: float = 1.0) -> Tensor:
+        """Clipping hides a value that lies far outside the range from the gradient.
+
+        So each loss gains 2·E[overshoot]·(distance from the end overshot to the possible returns),
+        which continues the square along its tangent.
+        """
+        limits, cut = self.held_out.limits, encoded.cut
+
+        def predict(rows: Rows) -> tuple[Clipped, Predicted]:
+            variance = narrowing * posterior.row_variance(rows)
+            value = clipped_normal(rows @ posterior.mean, variance, limits.low, limits.high)
+            deviation = value.variance.clamp(min=1e-200).sqrt()
+            fourth = torch.minimum(math.sqrt(12) * variance, limits.width * deviation)
+            return value, Predicted(limits.clip(value.mean), deviation, fourth)
+
+        value, first = predict(encoded.starts)
+        last = None if encoded.ends is None else predict(encoded.ends)[1]
+        lowest, highest = cut.possible.T
+        extra = 2 * (value.above * (limits.high - highest) + value.below * (lowest - limits.low))
+        return self.held_out.unit_powers(cut, first, last, extra)
+
+    @torch.no_grad()
+    def _consult(self, pilot: Sample) -> Tensor | None:
+        """Narrow the prior, and return the stake's prior, both from the pilot's losses."""
+        held, cut = self.held_out, pilot.kept(self.horizon)
+        if not len(cut):
+            return None
+        encoded, lost = self._encode(cut), pilot.is_kept(pilot.lost).sum()
+
+        def sums(narrowing: float) -> Tensor:
+            return self._powers(encoded, self.prior, narrowing).sum(0) + lost
+
+        def bound(found: Tensor) -> float:
+            return best_bound(found * held.units / found[0], held.confidence("value_error"))
+
+        narrowing, least, found = 1.0, max(bound(sums(0.0)), 1e-12), sums(1.0)
+        while (excess := bound(found) / least - 1) > SPREAD_COST and narrowing > 1e-30:
+            narrowing *= 0.7 * SPREAD_COST / excess
+            found = sums(narrowing)
+        self.priors[0] = self.prior.narrowed(math.sqrt(narrowing))
+        return held.stakes("value_error", found)
 
     def _fixed_features(self) -> FeatureMap:
         if self.trainable or self.was_trainable:
@@ -163,54 +254,6 @@ class PACBayesLoss(BoundLoss[tuple[Targets, Episodes]]):
                 "bound proves nothing. Train them on other data, call requires_grad_(False), and "
                 "build a new loss."
             )
-        states = self.episodes.data.observations[:8].to(self.prior.mean.device)
+        states = self.sample.first.data.observations[:8].to(self.device)
         require_fixed(self.features, states, "features")  # as they are, not in evaluation mode
-        return as_features(frozen(self.features, states, "features"), states)
-
-    def _causes(self, terms: dict[str, float]) -> dict[str, float]:
-        """Share the bound out among its causes, for the advice that a vacuous result gives."""
-        targets, episodes = self.summary(None)
-        floors = ((targets.highest - targets.lowest) / 2).square() * ~targets.bootstraps
-        tails = episodes.mean_by_unit(floors).sum().item() / self._count / (1 - self.decay)
-        distance = terms["complexity"] * terms["kl"] / (terms["kl"] + self.confidence)
-        return {
-            "empirical": terms["empirical"] - tails,
-            "unseen_tail": tails,
-            "kl": distance,
-            "confidence": terms["complexity"] - distance,
-        }
-
-    def _policy_value(self) -> tuple[float, float]:
-        """An interval from the logged returns alone."""
-        limits, episodes = self.required_limits(), self.episodes
-        ends = possible_returns(windows(episodes, gamma=self.gamma, horizon=None), limits)
-        lowest, highest = (episodes.mean_by_unit(end - limits.low) / limits.width for end in ends)
-        unseen = (0, self._lost + episodes.ambiguous)
-        lowest, highest = pad(lowest, unseen, value=0.0), pad(highest, unseen, value=1.0)
-        # Blocks are dealt at random, in case the rows were sorted by their outcome.
-        blocks = hash_ids(torch.arange(len(lowest), device=lowest.device), 0) % _BLOCKS
-        sums = interval_sums(lowest, highest, blocks, _BLOCKS)
-        low, high = sorted(mean_interval(sums, self.delta * (1 - _ERROR_SHARE)).tolist())
-        return limits.low + low * limits.width, limits.low + high * limits.width
-
-    def _assumptions(self) -> tuple[str, ...]:
-        limits, joined = self.required_limits(), self.episodes.joined > 0
-        lines = {
-            "one Markov policy logged all the data, and the observations are Markov states": True,
-            f"the return from every reachable state is in [{limits.low:g}, {limits.high:g}]": True,
-            "the features and the prior were chosen without these data": True,
-            "the trajectories, or their groups, are independent and identically distributed": True,
-            "first states are stationary, or the visitation of complete episodes": self.stationary,
-            "an episode that starts where a truncated one stopped continues it": joined,
-        }
-        return tuple(line for line, applies in lines.items() if applies)
-
-    def _choose_horizon(self) -> int:
-        """Weigh the contraction that a long horizon buys against the tails of shorter episodes."""
-        ample = math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, max(self.gamma, _NEGLIGIBLE_DISCOUNT)))
-        cut = self.episodes.lengths[~self.episodes.terminated].sort().values
-        horizons = torch.cat([cut, cut.new_tensor([ample])]).clamp_max(ample).unique()
-        tails = pad(self.gamma ** (2 * cut.double()) / 4, (1, 0)).cumsum(0) / len(self.episodes)
-        kept = 1 - self.gamma ** horizons.double()
-        floor = tails[torch.searchsorted(cut, horizons)] + self.confidence / self._count
-        return int(horizons[((floor + _TYPICAL_LOSS / kept) / kept).argmin()])
+        return frozen(self.features, states, "features")

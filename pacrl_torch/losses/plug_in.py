@@ -1,45 +1,53 @@
 """The bound with estimated constants, as a loss over any Gaussian posterior."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ..bellman.design import Design
-from ..bellman.moments import require_dense, td_moments
-from ..data.episodes import Episodes
+from ..certificates.sample import Sample
+from ..data.source import TransitionStream
 from ..data.transitions import Transitions
-from ..models.base import Gaussian
-from ..models.prior import GaussianPrior
+from ..models.base import Gaussian, PrecisionForm
+from ..models.gaussian import GaussianPosterior
+from ..models.prior import GaussianPrior, Posterior
 from ..models.unit_interval import UnitInterval
-from .base import BoundLoss, LossOptions
-from .equations import Equations
-from .evidence import SCALE_SPREAD
-from .kernels import smooth_shapes
+from .base import BoundLoss, LossOptions, Phase, Terms
+from .dense_equations import DenseEquations
+from .equations import Equations, Tested, gaussian_cost
+from .sparse_equations import SparseEquations
+from .statistics import Policy, Statistics, gather_statistics
+
+STRUCTURES = ("auto", "smooth", "sparse", "independent")
+# Each scale's logarithm has a normal prior. Its centre is a share of the variance that values would
+# have if every reward lasted for the whole horizon.
+USUAL_SCALE, USUAL_BIAS, SCALE_SPREAD = 5e-3, 1e-4, 4.0
+DISTRUST = 3.0  # nats that it costs to drop the priors altogether
+SHARED_NOISE = 2.0  # returns repeat the temporal differences' noise, so they count half
+FLOOR = 0.0
 
 
-class Whitened(NamedTuple):
-    """gᵀS⁻¹g = ‖vector - matrix · θ‖², and ``curvature`` is matrixᵀ · matrix."""
+class PlugInLoss(BoundLoss):
+    """E_μ[-ln p(equations | θ)] + KL(μ ‖ N(c + λ(θ0 - c), K)). It is no certificate.
 
-    matrix: Tensor
-    vector: Tensor
-    curvature: Tensor
-
-
-class PlugInLoss(BoundLoss[Whitened]):
-    """½E_μ[gᵀS⁻¹g] + KL(μ ‖ N(λθ0, K)), where g(θ) = Σ φ(y - ψᵀθ). It is no certificate.
-
-    S = σ² Σ φφᵀ estimates the covariance of g, with σ² from LSTD's temporal differences. K mixes
-    the prior's covariance, a constant offset, and kernels over neighbouring features. λ and the
-    logarithms of K's scales are the loss's own parameters, so give an optimiser
+    The equations are LSTD's, and those of a regression on the returns from first states; see
+    `Equations`. c is the best constant function, and K a mixture of shapes. λ and the logarithms of
+    K's scales and of the noise are the loss's own parameters, so give an optimiser
     ``[*posterior.parameters(), *loss.parameters()]``, as `descend` does. This λ scales the prior's
     mean, where `LambdaPosterior`'s scales its precision.
 
     A call works from moments: its cost does not depend on the number of rows, and it ignores
-    ``batch``. The arguments are those of `BoundLoss`; no range is needed, and ``horizon`` is 1 by
-    default. The terms are ``total``, ``empirical``, ``kl`` and ``scales``, a wide normal prior on
-    the logarithms that keeps the unused ones finite.
+    ``batch``. The terms are ``total``, ``empirical``, ``kl`` and ``scales``, the cost of the own
+    parameters under their wide priors.
+
+    Args:
+        prior: none, one or several, which then share λ.
+        structure: how the weights may depart from the prior's mean: ``auto``, ``smooth``,
+            ``sparse`` or ``independent``.
+        policy: (n, actions) probabilities of a target policy, with `StateAction` features.
+
+    The other arguments are those of `BoundLoss`; no range is needed, and ``data`` may be a stream.
 
     >>> import pacrl_torch as pacrl
     >>> data = pacrl.Transitions(observations=[0, 1], next_observations=[1, 0], rewards=[0.0, 1.0])
@@ -48,78 +56,197 @@ class PlugInLoss(BoundLoss[Whitened]):
     >>> loss(pacrl.GaussianPosterior(prior)).backward()
     """
 
-    shapes: Tensor
-
     def __init__(
         self,
-        data: Transitions,
+        data: Transitions | TransitionStream | Sample,
         features: Callable[[Tensor], Any],
-        prior: GaussianPrior,
+        prior: GaussianPrior | Sequence[GaussianPrior] | None = None,
+        *,
+        structure: str = "auto",
+        policy: Policy | None = None,
         **options: Unpack[LossOptions],
     ) -> None:
-        super().__init__(data, features, prior, **options)
-        require_dense(self.features)
+        if structure not in STRUCTURES:
+            raise ValueError(f"structure is {structure!r}. Use one of {', '.join(STRUCTURES)}.")
+        given = [] if prior is None else prior if isinstance(prior, Sequence) else [prior]
+        super().__init__(data, features, given, **options)
+        self._policy, self._steps = policy, options.get("horizon") or 1
         with torch.no_grad():
-            design = Design(lambda: [self.episodes], self.episodes, self.features, gamma=self.gamma)
-            equations = Equations(design, [])
-            shapes = [
-                self.prior.covariance(),
-                torch.outer(equations.constant, equations.constant),
-                *smooth_shapes(equations.sizes, equations.centres, self.features.roughness),
-            ]
-            # Each shape starts by giving the values as much variance as the prior does.
-            sizes = torch.stack([equations.amplitude(shape) for shape in shapes]) + 1e-300
-            wanted = sizes[0].repeat(len(sizes))
-            # The offset must also be able to carry the whole level of the values.
-            wanted[1] += equations.simple[1, 1] / equations.simple[0, 0].clamp(min=1e-6)
-        self.register_buffer("shapes", torch.stack(shapes) * (wanted / sizes)[:, None, None])
-        self.log_scales = nn.Parameter(torch.zeros_like(sizes))
-        self.trust = UnitInterval(0.5).to(sizes.device)
-        if not self.trainable:
-            self.summary(None)
+            self._equations = self._read(structure)
+            self._separate = structure == "sparse" and isinstance(self._equations, DenseEquations)
+            self._calibrate()
+            self._tested = self._equations.tested(self._means, separate=self._separate)
+        zeros = self._units.new_zeros
+        self.log_scales = nn.Parameter(zeros(len(self._units)))
+        self.log_variances = nn.Parameter(zeros(self.features.size * self._separate))
+        self.log_noises = nn.Parameter(zeros(len(self._noises)))
+        self.share_logits = nn.Parameter(zeros(len(given) * (len(given) > 1)))
+        # One unit of each parameter should move the loss by about a nat.
+        shift = self._tested.predictions[:, 1:] / self._noises[self._tested.kinds, None].sqrt()
+        if given:
+            self.trust = UnitInterval(0.5, length=float(shift.norm().clamp(1, 10))).to(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.sample.device
 
     @property
     def lam(self) -> Tensor:
-        """λ in [0, 1]. Assign a number to move it."""
-        return self.trust()
+        """λ in [0, 1]; 0 without a prior. Assign a number to move it."""
+        return self._units.new_zeros(()) if self.trust is None else self.trust().to(self.device)
 
     @lam.setter
     def lam(self, value: float) -> None:
+        if self.trust is None:
+            raise ValueError("Without a prior there is no lam. Pass one to the loss.")
         self.trust.assign(float(value))
 
-    def covariance(self) -> Tensor:
-        """(d, d) K."""
-        return torch.tensordot(self.log_scales.exp(), self.shapes, 1)
+    @property
+    def prior_weights(self) -> Tensor:
+        """(priors,) each prior's part of λ."""
+        several = self.share_logits.to(self.device).softmax(0)
+        return self.lam * (several if len(several) else self._units.new_ones(len(self.priors)))
 
-    def summarise(self, episodes: Episodes) -> Whitened:
-        moments = td_moments(
-            episodes.data, self.features, gamma=self.gamma, horizon=self.horizon or 1
+    def posterior(self, covariance: Any = "diagonal") -> GaussianPosterior:
+        """A posterior to descend, which starts at the prior's mean on the scale of the values."""
+        with torch.no_grad():
+            spread = (self._units[0] / self._equations.energy(self._sizes).clamp(min=1e-200)).sqrt()
+            start = GaussianPrior(
+                self._centre(),
+                std=(spread * self._sizes).clamp(1e-100, 1e100),
+                features=self.features,
+            )
+        return GaussianPosterior(start, covariance=covariance)
+
+    def compute(self, posterior: Gaussian, batch: Tensor | None) -> Terms:
+        equations, tested = self._equations, self._tested
+        if self.trainable:
+            assert isinstance(equations, DenseEquations)
+            equations = equations.of_moments(self._statistics().moments)
+            tested = equations.tested(self._means, separate=self._separate)
+        return self._terms(posterior, self._least(tested), *self._condition(equations))
+
+    def phases(self, posterior: Posterior) -> Iterator[Phase]:
+        """The own parameters first, with the posterior at its best for each; then the posterior."""
+        if self.trainable:
+            yield from super().phases(posterior)
+            return
+
+        @torch.no_grad()
+        def settle() -> tuple[Tensor, PrecisionForm, PrecisionForm]:
+            prior, best = self._condition(self._equations)
+            posterior.start_at(best)
+            return self._least(self._tested), prior, best
+
+        def shown() -> Terms:
+            fixed = settle()
+            return self._terms(self.snapshot(posterior), *fixed)
+
+        nats: dict[str, Any] = {"tolerance": 1e-7, "slope": 0.05, "batched": False}
+        yield Phase([self], lambda _: {"total": self._least(self._tested)}, shown=shown, **nats)
+        fixed = settle()
+        yield Phase([posterior], lambda _: self._terms(self.snapshot(posterior), *fixed), **nats)
+
+    def _terms(
+        self, posterior: Gaussian, least: Tensor, prior: PrecisionForm, best: PrecisionForm
+    ) -> Terms:
+        """Any posterior costs its divergence from the best one more than that one does."""
+        total, kl, scales = (
+            least + best.divergence(posterior),
+            prior.divergence(posterior),
+            self._own(),
         )
-        gram, count = moments.phi_phi, moments.count
-        unit = torch.diag(gram.diagonal() + 1e-3 * gram.diagonal().mean() + 1e-100)
-        ridge = 0.02 * unit / count
-        pilot = torch.linalg.solve(moments.phi_psi + ridge, moments.phi_y)
-        spare = (count - torch.linalg.solve(gram + ridge, gram).trace()).clamp(min=0)
-        fallback = moments.y_y / count + 1e-100  # one more row, for fits that leave no residual
-        variance = (count * moments.squared_error(pilot).clamp(min=0) + fallback) / (spare + 1)
-        root = torch.linalg.cholesky(variance * (gram + 1e-9 * unit))
-        both = torch.cat([moments.phi_psi, moments.phi_y[:, None]], 1)
-        both = torch.linalg.solve_triangular(root, both, upper=False)
-        return Whitened(both[:, :-1], both[:, -1], both[:, :-1].T @ both[:, :-1])
+        return {"total": total, "empirical": total - kl - scales, "kl": kl, "scales": scales}
 
-    def compute(self, posterior: Gaussian, batch: Tensor | None) -> dict[str, Tensor]:
-        whitened = self.summary(None)
-        misfit = (whitened.vector - whitened.matrix @ posterior.mean).square().sum()
-        empirical = (misfit + posterior.trace(whitened.curvature)) / 2
-        covariance = self.covariance()
-        root = torch.linalg.cholesky(covariance + torch.diag(1e-12 * covariance.diagonal()))
-        departure, precision = posterior.mean - self.lam * self.prior.mean, root.cholesky_inverse()
-        spread = posterior.trace(precision) + departure @ precision @ departure - len(root)
-        kl = spread / 2 + root.diagonal().log().sum() - posterior.log_volume()
-        scales = (self.log_scales / SCALE_SPREAD).square().sum() / 2
-        return {
-            "total": empirical + kl + scales,
-            "empirical": empirical,
-            "kl": kl,
-            "scales": scales,
-        }
+    def _least(self, tested: Tested) -> Tensor:
+        """The loss at its best posterior, up to a constant, on the best-sampled equations."""
+        scales, variances, noises = self._scales()
+        covariance = torch.tensordot(scales, tested.images, 1) + noises[tested.kinds].diag()
+        if tested.matrix is not None:
+            covariance = covariance + tested.matrix * variances @ tested.matrix.T
+        residual = tested.vector - tested.predictions @ self._mixture()
+        unit = self._noises[0]
+        return gaussian_cost(residual / unit.sqrt(), covariance / unit) + self._own()
+
+    def _own(self) -> Tensor:
+        logs = torch.cat([self.log_scales, self.log_variances, self.share_logits]).to(self.device)
+        noises = self._log_noises()
+        cost = (logs / SCALE_SPREAD).square().sum() / 2 + self._freedom @ (
+            noises + (-noises).expm1()
+        )
+        return cost + DISTRUST * (1 - self.lam) * bool(self.priors)
+
+    def _log_noises(self) -> Tensor:
+        return self.log_noises.to(self.device) * self._freedom.rsqrt().clamp(max=0.3)
+
+    def _scales(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The scales of the shapes, those of single weights, and the variances of the noise."""
+        scales, own = (
+            x.to(self.device).clamp(-40, 40).exp() for x in (self.log_scales, self.log_variances)
+        )
+        variances = self._units[0] * (own if len(own) else 0 * self._sizes)
+        return (
+            self._units * scales,
+            variances,
+            self._noises * self._log_noises().clamp(-15, 40).exp(),
+        )
+
+    def _mixture(self) -> Tensor:
+        return torch.cat([self._units.new_ones(1), self.prior_weights])
+
+    def _centre(self) -> Tensor:
+        return self._means @ self._mixture()
+
+    def _condition(self, equations: Equations) -> tuple[PrecisionForm, PrecisionForm]:
+        return equations.condition(self._centre(), *self._scales())
+
+    def _statistics(self) -> Statistics:
+        return gather_statistics(
+            self.sample, self.features, policy=self._policy, horizon=self._steps
+        )
+
+    def _read(self, structure: str) -> Equations:
+        found = self._statistics()
+        self._sizes = 1 / found.sizes
+        if found.moments[0].phi_phi.is_sparse:
+            return SparseEquations(found)
+        # A prior's spread matters only by its shape, and equal deviations add none.
+        own = [
+            prior.covariance().to(self.device)
+            for prior in self.priors
+            if not prior.is_diagonal or prior.variance().max() > 1.01 * prior.variance().min()
+        ]
+        return DenseEquations(found, self.features.roughness, structure, own)
+
+    def _calibrate(self) -> None:
+        """Set the best constant, and the units of the scales and of the noise."""
+        equations, gamma = self._equations, self.sample.declared.gamma
+        steps, one = equations.moments[0], equations.constant
+        rate = (one @ (steps.phi_psi @ one) / (one @ steps.phi)).nan_to_num(1, 1, 1)
+        horizon = 1 / rate.clamp(min=1 - gamma or 1 / steps.count)
+        level = (horizon * (one @ steps.phi_y) / (one @ steps.phi)).nan_to_num(0, 0, 0)
+        constant = level * one
+        departures = [prior.mean.to(self.device) - constant for prior in self.priors]
+        self._means = torch.stack([constant, *departures], 1)
+        # The floors lie just above the rounding error of the moments.
+        size = steps.y_y / steps.count + sum(map(equations.energy, self._means.T))
+        variance = steps.squared_error(constant).clamp(min=0) + 1e-12 * size + 1e-100
+        shares = [USUAL_SCALE] * equations.shapes + [USUAL_BIAS] * equations.biases
+        self._units = variance * horizon**2 * variance.new_tensor(shares)
+        kinds = range(len(equations.moments))
+        lengths = [
+            min(steps.count / each.count, max(float(horizon) / 2, 1)) for each in equations.moments
+        ]
+        noises = variance * variance.new_tensor(lengths)
+        centre = constant + sum(departures) / max(2 * len(departures), 1)
+        pilot = equations.condition(centre, self._units, 0 * one, noises)[1].mean
+        squares, freedom = zip(*(equations.unexplained(k, pilot) for k in kinds), strict=True)
+        self._noises = variance.new_empty(len(kinds))
+        for kind in kinds:  # one more row, for a fit that leaves no residual
+            extra = self._noises[0] * lengths[kind] if kind else variance
+            if FLOOR and departures:
+                m = self.priors[0].mean
+                extra = extra + FLOOR * equations.energy(m - one * (m @ steps.phi) / steps.count)
+            self._noises[kind] = (squares[kind] + extra) / (freedom[kind] + 1) * SHARED_NOISE**kind
+        self._noises += 1e-12 * size
+        self._freedom = variance.new_tensor(freedom) / 2 + 0.5

@@ -17,12 +17,12 @@ from ..data.episodes import Episodes
 from ..data.transitions import Transitions
 from ..models.base import Gaussian
 from ..models.prior import GaussianPrior
-from .base import BoundLoss, LossOptions
+from .base import BoundLoss, LossOptions, episodes_of
 
 _ESTIMATES = ("double_sampled", "co_estimated")
 
 
-class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
+class Theorem3Loss(BoundLoss):
     """The paper's bound: (μR_n + s·sqrt((ln(c/δ) + KL)/(c - 1)) - μΓ)/(1 - γ^h)².
 
     The theorem assumes bounded value functions, which a Gaussian does not give, and stationary
@@ -64,7 +64,11 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
         variance: str | VarianceTerm | None = None,
         **options: Unpack[LossOptions],
     ) -> None:
-        super().__init__(data, features, prior, **options)
+        if not isinstance(data, Transitions):
+            raise ValueError(f"data is a {type(data).__name__}. Pass Transitions.")
+        super().__init__(data, features, [prior], **options)
+        self.episodes, self.gamma = self.sample.first, self.declared.gamma
+        self._summary: tuple[Moments, VarianceTerm | None] | None = None
         if self.gamma == 1:
             raise ValueError("Theorem 3 divides by 1 - gamma. For gamma = 1 use PACBayesLoss.")
         if not (variance is None or isinstance(variance, VarianceTerm) or variance in _ESTIMATES):
@@ -76,7 +80,7 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
             raise ValueError(
                 f"variance is for {len(variance.linear)} features, but there are {self.prior.size}."
             )
-        self.variance, self.steps = variance, self.horizon or 1
+        self.variance, self.steps = variance, self.declared.horizon or 1
         self.scale, self.rate, self.log_factor = self._constants(constants, forgetting_time)
         if not self.rate > 1:
             raise ValueError(
@@ -86,7 +90,23 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
         if not self.trainable:
             self.summary(None)
 
-    def summarise(self, episodes: Episodes) -> tuple[Moments, VarianceTerm | None]:
+    def summary(self, batch: Tensor | None) -> tuple[Moments, VarianceTerm | None]:
+        """The moments and the variance term of a minibatch, or of everything."""
+        episodes = self.episodes
+        if batch is not None:
+            leads = torch.cat([episodes.leads, episodes.leads[:1]]).nonzero().squeeze(1)
+            return self._summarise(episodes.select(episodes_of(batch, leads)))
+        if self.trainable:
+            self._summary = None
+            return self._summarise(episodes)
+        self._summary = self._summary or self._summarise(episodes)
+        return self._summary
+
+    @property
+    def device(self) -> torch.device:
+        return self.sample.device
+
+    def _summarise(self, episodes: Episodes) -> tuple[Moments, VarianceTerm | None]:
         options: dict[str, Any] = {"gamma": self.gamma, "horizon": self.steps}
         moments = td_moments(episodes.data, self.features, **options)
         if self.variance == "co_estimated":
@@ -111,7 +131,7 @@ class Theorem3Loss(BoundLoss[tuple[Moments, VarianceTerm | None]]):
         if term is not None:
             variance = torch.minimum(term(mean) + posterior.trace(term.quadratic), empirical)
         kl = self.prior.divergence(posterior)
-        deviation = theorem1_bound(kl + self.log_factor, rate=self.rate, delta=self.delta)
+        deviation = theorem1_bound(kl + self.log_factor, rate=self.rate, delta=self.declared.delta)
         complexity = self.scale * deviation
         return {
             "total": (empirical + complexity - variance) / (1 - self.gamma**self.steps) ** 2,

@@ -1,6 +1,6 @@
 """What every Gaussian over value weights can compute from its mean and scale."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -63,25 +63,6 @@ class Gaussian(nn.Module):
             return rows.quadratic(scale @ scale.T).clamp_min(0)
         return (rows @ scale).square().sum(1)
 
-    def row_covariance(self, rows: Rows, others: Rows) -> Tensor:
-        """φᵀΣφ', the covariance of two values, for each of n pairs of rows."""
-        scale = self.scale()
-        if isinstance(rows, DenseRows) or isinstance(others, DenseRows):
-            left, right = rows.dense(), others.dense()
-            if scale.ndim == 1:
-                return (left * right) @ scale.square()
-            return (left @ (scale @ scale.T) * right).sum(1)
-        if scale.ndim == 2:
-            pairs = (scale @ scale.T)[rows.indices[:, :, None], others.indices[:, None]]
-            return torch.einsum("ni,nij,nj->n", rows.filled, pairs, others.filled)
-        columns, order = others.indices.sort(1)
-        nearest = torch.searchsorted(columns.contiguous(), rows.indices.contiguous()).clamp_max(
-            others.entries - 1
-        )
-        shared = columns.gather(1, nearest) == rows.indices
-        products = rows.filled * others.filled.gather(1, order.gather(1, nearest)) * shared
-        return SparseRows(rows.indices, products, rows.size) @ scale.square()
-
     def sample(self, count: int, *, seed: int = 0) -> Tensor:
         """Draw (count, d) weights, differentiably, from a generator of their own."""
         mean, generator = self.mean, torch.Generator().manual_seed(seed)
@@ -108,6 +89,23 @@ class Snapshot(Gaussian):
 
     def log_volume(self) -> Tensor:
         return self._log_volume
+
+
+class PrecisionForm(NamedTuple):
+    """N(mean, precision⁻¹), with a (d,) diagonal or (d, d) precision, and ½ ln det Σ."""
+
+    mean: Tensor
+    precision: Tensor
+    log_volume: Tensor
+
+    def divergence(self, other: Gaussian) -> Tensor:
+        """KL(other ‖ this Gaussian)."""
+        gap = other.mean - self.mean
+        if self.precision.ndim == 1:
+            spread = (other.variance() + gap.square()) @ self.precision
+        else:
+            spread = other.trace(self.precision) + gap @ self.precision @ gap
+        return (spread - len(gap)) / 2 + self.log_volume - other.log_volume()
 
 
 def scaled(scale: Tensor, columns: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .base import scaled, weight_vector
+from .base import PrecisionForm, scaled, weight_vector
 from .prior import GaussianPrior, Posterior
 
 
@@ -63,6 +63,26 @@ class GaussianPosterior(Posterior):
         if self.correlation is None:
             return (self.log_scale - self.prior.precision_diagonal.log() / 2).sum()
         return self.log_scale.sum() + self.prior.log_volume()
+
+    @torch.no_grad()
+    def start_at(self, target: PrecisionForm) -> None:
+        mean, precision = target.mean.to(self.shift), target.precision.to(self.shift)
+        values = {"shift": self.prior.whiten(mean - self.prior.mean)}
+        if self.correlation is None:
+            diagonal = precision if precision.ndim == 1 else precision.diagonal()
+            values["log_scale"] = (self.prior.precision_diagonal / diagonal).log() / 2
+        else:
+            # The Cholesky factor of the reversed precision inverts to that of the covariance.
+            dense = precision.diag() if precision.ndim == 1 else precision
+            upper = torch.linalg.cholesky(dense.flip(0, 1)).flip(0, 1)
+            identity = torch.ones_like(mean).diag()
+            root = self.prior.whiten(torch.linalg.solve_triangular(upper.T, identity, upper=False))
+            below = tuple(torch.tril_indices(len(mean), len(mean), -1, device=mean.device))
+            values["log_scale"] = root.diagonal().log()
+            values["correlation"] = (root / root.diagonal())[below]
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                parameter.copy_(values[name])
 
     def extra_repr(self) -> str:
         return f"covariance={'diagonal' if self.correlation is None else 'full'}"

@@ -33,6 +33,7 @@ class LambdaPosterior(Posterior):
 
     empirical_mean: Tensor
     empirical_log_std: Tensor
+    trust: UnitInterval
     axes: Tensor | None
     prior_precision: Tensor
 

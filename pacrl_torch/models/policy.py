@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.checks import as_numbers
+from ..data.clock import Clock
 from ..features.base import call_on
 from ..features.saveable import Saveable
 
@@ -16,18 +17,23 @@ MOST_UNUSED_CODES = 1000
 
 @dataclass
 class TargetPolicy(Saveable, name="policy"):
-    """A user's policy, which gives (n, actions) probabilities or (n,) actions."""
+    """A user's policy, which gives (n, actions) probabilities or (n,) actions.
+
+    With a ``clock``, states end in their step, which the user's function does not get.
+    """
 
     policy: Callable[[Tensor], Any]
     actions: int
+    clock: Clock | None = None
 
     def arguments(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def __call__(self, observations: Tensor) -> Tensor:
         """(n, actions) probabilities."""
+        states = observations if self.clock is None else self.clock.detach(observations)
         with torch.no_grad():
-            output = call_on(self.policy, observations)
+            output = call_on(self.policy, states)
         return as_probabilities(output, len(observations), self.actions)
 
 

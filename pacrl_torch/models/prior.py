@@ -12,13 +12,16 @@ from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
 from ..features.discrete import StateAction
 from ..features.renamed import SAME_NAMES, Renamed
+from ..features.timed import TimedFeatures
 from .base import (
     Gaussian,
+    PrecisionForm,
     finite_copy,
     scaled,
     standard_deviations,
     weight_vector,
 )
+from .unit_interval import UnitInterval
 
 
 class GaussianPrior(Gaussian):
@@ -93,6 +96,15 @@ class GaussianPrior(Gaussian):
     def scale(self) -> Tensor:
         return self.root
 
+    def narrowed(self, factor: float) -> "GaussianPrior":
+        """A copy whose standard deviations are ``factor`` times these."""
+        other = copy_prior(self)
+        other.root, other.precision_diagonal = (
+            self.root * factor,
+            self.precision_diagonal / factor**2,
+        )
+        return other
+
     def require_size(self, features: int) -> None:
         """Refuse a number of features that is not this prior's."""
         if self.size != features:
@@ -132,15 +144,25 @@ class GaussianPrior(Gaussian):
 
 
 class Posterior(Gaussian):
-    """A trainable Gaussian that knows its prior. Every loss accepts every subclass."""
+    """A trainable Gaussian that knows its prior. Every loss accepts every subclass.
+
+    Attributes:
+        trust: its λ, if it has one.
+    """
+
+    trust: UnitInterval | None
 
     def __init__(self, prior: GaussianPrior) -> None:
         super().__init__()
         self.prior = copy_prior(prior)
+        self.register_module("trust", None)
 
     def kl(self) -> Tensor:
         """KL(posterior ‖ prior), in nats."""
         return self.prior.divergence(self)
+
+    def start_at(self, target: PrecisionForm) -> None:
+        """Move to the family's member with the least KL from ``target``, if a formula gives it."""
 
 
 def copy_prior(prior: GaussianPrior) -> GaussianPrior:
@@ -150,6 +172,32 @@ def copy_prior(prior: GaussianPrior) -> GaussianPrior:
             f"prior is a {type(prior).__name__}; wrap weights as GaussianPrior(mean, std=...)."
         )
     return copy.deepcopy(prior, {id(part): part for part in (prior.features, prior.fingerprints)})
+
+
+def as_prior(gaussian: Gaussian, *, features: Any = None) -> GaussianPrior:
+    """A posterior as it stands, as the prior of a later stage. A prior is returned as it is."""
+    if isinstance(gaussian, GaussianPrior) or not isinstance(gaussian, Gaussian):
+        return gaussian
+    scale = gaussian.scale().detach().double()
+    if scale.ndim == 1:
+        return GaussianPrior(gaussian.mean, std=scale.clamp(min=1e-100), features=features)
+    covariance = scale @ scale.T
+    covariance = covariance + (1e-12 * covariance.diagonal()).diag()
+    return GaussianPrior(gaussian.mean, covariance=covariance, features=features)
+
+
+def prior_for(features: FeatureMap, prior: GaussianPrior) -> GaussianPrior:
+    """A copy with one weight for each feature. A prior that knows no steps serves at every step."""
+    prior = copy_prior(prior)
+    inner = features.features if isinstance(features, StateAction) else features
+    if isinstance(inner, TimedFeatures) and prior.size * len(inner.knots) == features.size:
+        mean, variance = (
+            part.view(-1, 1, inner.features.size).repeat(1, len(inner.knots), 1).flatten()
+            for part in (prior.mean, prior.variance())
+        )
+        return GaussianPrior(mean, std=variance.sqrt(), fingerprints=prior.fingerprints)
+    prior.require_size(features.size)
+    return prior
 
 
 def by_name(features: Any, priors: Sequence[GaussianPrior], given: Vocabulary | None) -> Any:

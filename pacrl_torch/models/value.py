@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.checks import as_numbers
+from ..data.clock import Clock
 from ..data.ranges import ReturnRange
 from ..features.base import FeatureMap, call_on
 from ..features.rows import Rows
@@ -66,9 +67,12 @@ class GivenValue(ValueFunction, name="given"):
     value_function: Callable[[Tensor], Any]
     limits: ReturnRange | None
     actions: int | None = None
+    clock: Clock | None = None  # takes the step off a state
 
     def __call__(self, observations: Tensor) -> Tensor:
-        parts = observations.split(2**16)
+        parts = (observations if self.clock is None else self.clock.detach(observations)).split(
+            2**16
+        )
         values = torch.cat([call_on(self.value_function, part) for part in parts])
         shape = (len(observations),) if self.actions is None else (len(observations), self.actions)
         if values.shape not in (shape, (*shape, 1)):
@@ -93,7 +97,7 @@ class AverageValue(ValueFunction, name="average"):
 
 
 @dataclass
-class TetheredValue(ValueFunction, name="tethered"):
+class ClampedValue(ValueFunction, name="tethered"):
     """``free`` wherever it is within ``radius`` of ``anchor``, whose certificate it so inherits."""
 
     free: ValueFunction

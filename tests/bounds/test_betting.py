@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pacrl_torch.losses.minimise import minimise
 
 from pacrl_torch.bellman.windows import Windows
 from pacrl_torch.bounds import betting
 from pacrl_torch.certificates import unit_losses
 from pacrl_torch.data.ranges import ReturnRange
-from pacrl_torch.losses.minimise import minimise
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
 UNIT = st.floats(0, 1)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pacrl_torch.bounds.kl_inverse import kl_upper
 from scipy import integrate, optimize, special, stats
 
 import pacrl_torch as pacrl
-from pacrl_torch.bounds.kl_inverse import kl_upper
 from pacrl_torch.domains.worlds import chain, ring
 from pacrl_torch.models.clipped import clipped_normal
 

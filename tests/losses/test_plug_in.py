@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from pacrl_torch.losses.evidence import Evidence
 
 import pacrl_torch as pacrl
 from pacrl_torch.domains.worlds import ring
-from pacrl_torch.losses.evidence import Evidence
 
 WORLD = ring(6, gamma=0.7)
 DATA, FEATURES = WORLD.sample(100, 3, seed=0), WORLD.features()

@@ -1,30 +1,31 @@
 """The options of ``conf/bound``, ``conf/posterior`` and ``conf/optimizer``."""
 
-import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pacrl_torch.bellman.solver import lstd
+from pacrl_torch.bellman.moments import require_dense
+from pacrl_torch.bellman.solver import solve_lstd
+from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.certificates.result import Result
-from pacrl_torch.data.ranges import ReturnRange
 from pacrl_torch.data.transitions import Transitions
+from pacrl_torch.domains.logs import Declared
 from pacrl_torch.evaluation.evaluate import evaluate
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.experiments.evaluation.progress import Progress
 from pacrl_torch.experiments.problem import RunInputs
 from pacrl_torch.losses.base import BoundLoss
-from pacrl_torch.losses.descent import descend
+from pacrl_torch.losses.descent import along_lambda, descend
 from pacrl_torch.losses.pac_bayes import PACBayesLoss
+from pacrl_torch.losses.plug_in import PlugInLoss
+from pacrl_torch.losses.statistics import gather_statistics
 from pacrl_torch.models.gaussian import GaussianPosterior
 from pacrl_torch.models.interpolated import LambdaPosterior
 from pacrl_torch.models.prior import GaussianPrior, Posterior
-
-CURVE_POINTS = 21  # closer together near λ = 0, where a loss turns fastest
 
 
 def two_stage(
@@ -37,13 +38,6 @@ def two_stage(
     forgetting_time: float | None,
 ) -> Result:
     """Run `evaluate`."""
-    overrides = HydraConfig.get().overrides.task
-    if unused := [each for each in overrides if each.startswith(("posterior", "optimizer"))]:
-        print(
-            f"note: bound=two_stage has its own posterior and optimiser, so it ignores "
-            f"{' '.join(unused)}; add bound=pac_bayes, theorem3 or plug_in",
-            file=sys.stderr,
-        )
     options = {
         "prior": problem.priors[0] if len(problem.priors) == 1 else problem.priors or None,
         "structure": config.prior.structure,
@@ -52,13 +46,15 @@ def two_stage(
         "forgetting_time": forgetting_time,
         "assumptions": tuple(problem.domain.assumptions),
         **problem.declarations,
-        **getattr(problem.domain, "evaluate_options", {}),
+        **_further(problem),
+        **_schedule(config),
     }
     return evaluate(
         problem.data,
         problem.features,
         delta=config.delta,
         seed=config.seed,
+        posterior=build(config, "posterior"),
         device=config.device,
         on_step=progress,
         **options,
@@ -70,7 +66,7 @@ def one_loss(
     problem: RunInputs,
     progress: Progress,
     *,
-    loss: type[BoundLoss[Any]],
+    loss: Callable[..., BoundLoss],
     horizon: int | None,
 ) -> Result:
     """Descend one loss on all the data, then certify its posterior with the proved bound.
@@ -85,56 +81,65 @@ def one_loss(
     if len(problem.priors) > 1 or config.prior.structure != "auto":
         raise ValueError("several priors, or a prior.structure, need bound=two_stage")
     data = problem.data.to(config.device)
-    prior = problem.priors[0] if problem.priors else _wide_prior(problem)
     options = {**problem.declarations, "delta": config.delta, "horizon": horizon}
+    options["finite_horizon"] = _further(problem).get("finite_horizon")
+    prior = problem.priors[0] if problem.priors else _wide_prior(problem, options)
     objective = loss(data, problem.features, prior, **options)
     proved = (
         objective
         if isinstance(objective, PACBayesLoss)
         else PACBayesLoss(data, problem.features, prior, **options)
     )
-    posterior = build(config, "posterior", problem, prior).to(config.device)
+    family = build(config, "posterior")
+    posterior = (
+        family(objective)
+        if callable(family)
+        else GaussianPosterior(proved.prior, covariance=family)
+    )
     descend(objective, posterior, **_schedule(config), seed=config.seed, on_step=progress)
 
     result = proved.certify(posterior)
     assumptions = (*result.certificate.assumptions, *problem.domain.assumptions)
-    trust = _holder_of_lambda(objective, posterior) if problem.priors else None
+    trust = (objective.trust or posterior.trust) if problem.priors else None
     return replace(
         result,
         certificate=replace(result.certificate, assumptions=assumptions),
-        lam=None if trust is None else trust.lam.item(),
-        lambda_curve=None if trust is None else _along_lambda(objective, posterior, trust),
+        lam=None if trust is None else trust().item(),
+        lambda_curve=None if trust is None else along_lambda(objective, posterior),
         vocabulary=problem.data.vocabulary,
     )
 
 
-def lambda_posterior(
-    problem: RunInputs,
-    prior: GaussianPrior,
-    *,
-    lam: float,
-    empirical_std: float,
-    ridge: float,
-    learn_empirical: bool,
-) -> Posterior:
-    """The paper's family around the LSTD solution."""
-    assert isinstance(problem.data, Transitions) and problem.features is not None
-    return LambdaPosterior(
-        prior,
-        empirical_mean=lstd(
-            problem.data, problem.features, gamma=problem.domain.gamma, ridge=ridge
-        ),
-        empirical_std=empirical_std,
-        lam=lam,
-        learn_empirical=learn_empirical,
-    )
+def lambda_family(
+    *, lam: float, empirical_std: float, ridge: float, learn_empirical: bool
+) -> Callable[[BoundLoss], Posterior]:
+    """The paper's family, between a loss's prior and the LSTD solution on its data."""
+
+    @torch.no_grad()
+    def posterior(loss: BoundLoss) -> Posterior:
+        require_dense(loss.features)
+        steps = gather_statistics(loss.sample, loss.features, policy=None, horizon=1).moments[0]
+        return LambdaPosterior(
+            loss.posterior().prior
+            if isinstance(loss, PlugInLoss) and not loss.priors
+            else loss.prior,
+            empirical_mean=solve_lstd(steps.phi_psi.to_dense(), steps.phi_y, ridge=ridge),
+            empirical_std=empirical_std,
+            lam=lam,
+            learn_empirical=learn_empirical,
+        )
+
+    return posterior
 
 
-def gaussian_posterior(
-    problem: RunInputs, prior: GaussianPrior, *, covariance: Literal["diagonal", "full"]
-) -> Posterior:
-    """A free Gaussian that starts at the prior."""
-    return GaussianPosterior(prior, covariance=covariance)
+def gaussian_family(*, covariance: Literal["diagonal", "full"]) -> str:
+    """A free Gaussian, by the name that `evaluate` knows."""
+    return covariance
+
+
+def _further(problem: RunInputs) -> dict[str, Any]:
+    """The declarations that only logs and environments have."""
+    return problem.domain.evaluate_options if isinstance(problem.domain, Declared) else {}
 
 
 def _schedule(config: DictConfig) -> dict[str, Any]:
@@ -147,25 +152,9 @@ def _schedule(config: DictConfig) -> dict[str, Any]:
     return schedule | {"optimizer": partial(build, config, "optimizer", omit=tuple(schedule))}
 
 
-def _wide_prior(problem: RunInputs) -> GaussianPrior:
+def _wide_prior(problem: RunInputs, options: dict[str, Any]) -> GaussianPrior:
     """Stands in for an absent prior: weights around 0, on the scale of the returns."""
-    domain, features = problem.domain, problem.features
-    limits = ReturnRange.declare(domain.gamma, domain.reward_range, domain.return_range)
+    features, limits = problem.features, Declarations.check(**options).limits
     assert features is not None
     scale = 1.0 if limits is None else max(abs(limits.low), abs(limits.high))
     return GaussianPrior(torch.zeros(features.size), std=scale / 4, features=features)
-
-
-def _holder_of_lambda(objective: BoundLoss[Any], posterior: Posterior) -> Any:
-    """The plug-in loss has a λ of its own; otherwise only the paper's family has one."""
-    return next((each for each in (objective, posterior) if hasattr(each, "lam")), None)
-
-
-@torch.no_grad()
-def _along_lambda(objective: BoundLoss[Any], posterior: Posterior, trust: Any) -> torch.Tensor:
-    fitted, points = trust.lam.item(), []
-    for lam in sorted({*torch.linspace(0, 1, CURVE_POINTS).square().tolist(), fitted}):
-        trust.lam = lam
-        points.append((lam, objective(posterior).item()))
-    trust.lam = fitted
-    return torch.tensor(points).T

@@ -102,7 +102,7 @@ def compare(task: PaperTask, seeds: Sequence[int], *, probe: Tensor | None = Non
         result = evaluate(data, task.features, prior=task.prior, seed=seed, **task.declarations)
         run[OURS] = Outcome(
             error=task.truth.error(result.value(task.truth.states)),
-            posterior_error=_posterior_error(task, result.posterior),
+            posterior_error=_posterior_error(task, result.as_prior()),
             lam=result.lam,
             probe=None if probe is None else result.value(probe).item(),
         )

@@ -36,7 +36,8 @@ class Bench:
             data = self.family.domain.sample(size, self.family.length, seed=seed)
             return {name: field for name in FIELDS if (field := getattr(data, name)) is not None}
 
-        return pacrl.Transitions(**self._cached(f"sample-{size}-{seed}", draw))
+        fields: dict[str, Any] = self._cached(f"sample-{size}-{seed}", draw)
+        return pacrl.Transitions(**fields)
 
     def prior(self, kind: str) -> pacrl.GaussianPrior | None:
         """The prior of one kind, with the paper's spread."""
@@ -48,7 +49,9 @@ class Bench:
 
     def baselines(self, size: int, seed: int) -> Tensors:
         """The errors of every setting of both baselines, under "paper KIND" and "ridge KIND"."""
-        return self._cached(f"baselines-{size}-{seed}", lambda: self._rivals(self.sample(size, seed)))
+        return self._cached(
+            f"baselines-{size}-{seed}", lambda: self._rivals(self.sample(size, seed))
+        )
 
     def _rivals(self, data: pacrl.Transitions) -> Tensors:
         features, gamma = self.family.features, self.family.domain.gamma

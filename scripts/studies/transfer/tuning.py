@@ -30,9 +30,7 @@ def repaid(domain: Domain, *, share: float) -> Domain:
     return Simulator(domain.start, move, gamma=domain.gamma, terminates=domain.terminates)
 
 
-def _family(
-    tasks: list[Domain], length: int | None, features: FeatureMap | None = None
-) -> Family:
+def _family(tasks: list[Domain], length: int | None, features: FeatureMap | None = None) -> Family:
     """From the task, its near neighbour and its far one."""
     domain, near, far = tasks
     others = (repaid(domain, share=share) for share in (0.35, 1.0))
@@ -104,7 +102,9 @@ def pendulum() -> Family:
             true_value_rollouts=1,
         )
 
-    return _family([task(4, 0.3), task(4.6, 0.4), task(8, 1.2)], 8, pacrl.FourierFeatures(low, high, 6))
+    return _family(
+        [task(4, 0.3), task(4.6, 0.4), task(8, 1.2)], 8, pacrl.FourierFeatures(low, high, 6)
+    )
 
 
 def regulator() -> Family:
@@ -161,5 +161,16 @@ def crossing() -> Family:
 
 FAMILIES: dict[str, Callable[[], Family]] = {
     build.__name__.rstrip("_"): build
-    for build in (car, slice_, ring, grid, scrambled, hazard, corridor, pendulum, regulator, crossing)
+    for build in (
+        car,
+        slice_,
+        ring,
+        grid,
+        scrambled,
+        hazard,
+        corridor,
+        pendulum,
+        regulator,
+        crossing,
+    )
 }

@@ -1,0 +1,203 @@
+"""Independent units with their declarations, read in batches: all the data, or one fold of it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..bellman.windows import check_returns
+from ..data.clock import Clock
+from ..data.episodes import Episodes, find_episodes
+from ..data.hashing import hash_ids
+from ..data.source import TransitionStream
+from ..data.splits import BLOCKS, blocks
+from ..data.transitions import Transitions
+from .declarations import Declarations
+from .horizon import HORIZONS, tail_costs
+from .targets import Targets
+
+SAMPLE_ENTRIES = 2**19
+MOST_KEPT = 2**14  # units whose first windows a sample keeps in memory
+
+
+class InMemory(TransitionStream):
+    """All the data as one batch."""
+
+    def __init__(self, data: Transitions) -> None:
+        self.data, self.vocabulary, self.lost_episodes = data, data.vocabulary, data.lost_episodes
+        self.last_steps_dropped = data.last_steps_dropped
+
+    def __iter__(self) -> Iterator[Transitions]:
+        yield self.data
+
+
+class Census(NamedTuple):
+    """Counts over all processes. Lost episodes are among the units and the episodes."""
+
+    units: int
+    episodes: int
+    terminated: int
+    rows: int
+    longest: int
+    tail_costs: Tensor
+
+
+@dataclass(eq=False)
+class Sample:
+    """What a loss or a certifier reads.
+
+    Attributes:
+        batches: yields this process's episodes, each time that it is called.
+        whole: those episodes, if they are in memory.
+        first: any episodes of the data, which show its shapes and how its units were found.
+        lost: ids for the episodes that may have begun but left no trace; they count as worst.
+        dropped: whether truncated episodes lost their last step.
+        windows: for long trajectories, the stretches that are bet on, numbered in time order.
+        drift: how far a unit's distribution may be from the one that is claimed.
+        spent: the part of δ that the split itself costs.
+    """
+
+    declared: Declarations
+    source: TransitionStream
+    batches: Callable[[], Iterable[Episodes]]
+    whole: Episodes | None
+    first: Episodes
+    lost: Tensor
+    dropped: bool
+    clock: Clock | None
+    windows: list[Episodes] | None = None
+    drift: float = 0.0
+    spent: float = 0.0
+    _kept: dict[int | None, Targets] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(data: Any, declared: Declarations, device: torch.device | str | None = None) -> "Sample":
+        """All of a user's data."""
+        if not isinstance(data, Transitions | TransitionStream):
+            raise ValueError(
+                f"data is a {type(data).__name__}. Pass Transitions, or load(path) of a file."
+            )
+        source = InMemory(data) if isinstance(data, Transitions) else data
+        batch, steps = next(iter(source)).to(device), declared.finite_horizon
+        if declared.off_policy and batch.actions is None:
+            raise ValueError("A target policy needs the logged actions. Pass actions in the data.")
+        clock = None if steps is None else Clock.of(steps, batch.observations)
+
+        def read(batch: Transitions) -> Episodes:
+            episodes = find_episodes(batch.to(device))
+            return episodes if clock is None else clock.timed(episodes)
+
+        first = read(batch)
+        whole = first if isinstance(data, Transitions) else None
+        here = [source.lost_episodes + first.ambiguous, source.last_steps_dropped]
+        lost, dropped = source.total(batch.rewards.new_tensor(here)).tolist()
+        ids = torch.arange(int(lost), device=batch.rewards.device) - 2**62
+        batches = (lambda: map(read, source)) if whole is None else lambda: [first]
+        return Sample(declared, source, batches, whole, first, ids, bool(dropped), clock)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the episodes are."""
+        return self.lost.device
+
+    @cached_property
+    def example(self) -> Episodes:
+        """One short episode, which gives the shape of a sum that has no terms."""
+        first = self.first
+        return first.cut(first.starts[:1], first.lengths[:1].clamp(max=2), first.units[:1])
+
+    @property
+    def probe(self) -> Tensor:
+        """Some observations as the user gave them, to try a callable on."""
+        return self.untimed(self.first.data.observations[:256])
+
+    def untimed(self, states: Tensor) -> Tensor:
+        """States without the step that a finite horizon adds to them."""
+        return states if self.clock is None else self.clock.detach(states)
+
+    def units(self) -> Iterable[Episodes]:
+        """This process's units that are bet on."""
+        return self.batches() if self.windows is None else self.windows
+
+    def blocks(self, units: Tensor) -> Tensor:
+        """The order in which an interval reads the units: by time if they depend on one another."""
+        return blocks(units, 0) if self.windows is None else units % BLOCKS
+
+    @cached_property
+    def census(self) -> Census:
+        """Count the units; see also `check_together`."""
+        declared, longest = self.declared, self.lost.new_ones(1)
+        counts = torch.zeros(5 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        for part in self.units():
+            if declared.limits is not None and not isinstance(self.source, InMemory):
+                check_returns(part, declared.limits, declared.gamma)
+            counts, longest = counts + self._count(part), longest.maximum(part.lengths.max())
+        counts, lost = self.source.total(counts), len(self.lost)
+        units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
+        longest = self.source.gather(longest).max()
+        return Census(
+            units + lost, episodes_seen + lost, terminated, rows, int(longest), counts[4:]
+        )
+
+    def targets(self, horizon: int | None) -> Iterator[Targets]:
+        """The first window of each of this process's episodes, a batch at a time."""
+        return (Targets.of(episodes, self.declared, horizon) for episodes in self.units())
+
+    def kept(self, horizon: int | None) -> Targets:
+        """The first windows of all processes' units, or of about `MOST_KEPT` that a hash picks."""
+        if horizon not in self._kept:
+            parts = [Targets.of(self.example, self.declared, horizon)[:0]]
+            parts += [part[self.is_kept(part.units)] for part in self.targets(horizon)]
+            self._kept[horizon] = Targets.join(parts, self.source.gather)
+        return self._kept[horizon]
+
+    def is_kept(self, units: Tensor) -> Tensor:
+        """Whether `kept` has each of these units."""
+        return hash_ids(units, 1) % max(self.census.units, 1) < MOST_KEPT
+
+    def states(self, *, entries: int = SAMPLE_ENTRIES) -> Tensor:
+        """Some of the visited states, the same however the data is batched."""
+        kept = self.example.data.observations[:0]
+        keys, room = self.lost[:0], max(entries // kept.shape[1:].numel(), 256)
+        for episodes in self.batches():
+            fresh = hash_ids(episodes.units[episodes.owner], episodes.steps)
+            keys, order = torch.cat([keys, fresh]).sort(stable=True)
+            keys, kept = keys[:room], torch.cat([kept, episodes.data.observations])[order[:room]]
+        return self.source.gather(kept)[self.source.gather(keys).argsort(stable=True)[:room]]
+
+    def mean_at_first_states(self, function: Callable[[Tensor], Tensor]) -> float:
+        """The mean over units of a function of their first states, or of a long run's states."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
+        for episodes in self.batches():
+            states = episodes.data.observations
+            if self.declared.forgetting_time is None:
+                values = episodes.mean_by_unit(function(states[episodes.starts]))
+            else:
+                values = function(states)
+            sums += torch.stack([values.sum(), sums.new_tensor(len(values))])
+        total, count = self.source.total(sums).tolist()
+        return total / count
+
+    def _count(self, episodes: Episodes) -> Tensor:
+        ended, costs = episodes.terminated, tail_costs(episodes, self.declared.gamma)
+        sizes = [int(episodes.leads.sum()), len(ended), int(ended.sum()), len(episodes.data)]
+        return torch.cat([costs.new_tensor(sizes), costs])
+
+
+def check_together(sample: Sample, parts: Sequence[Sample]) -> None:
+    """Refuse data that contradicts the declarations. ``parts`` hold all of the sample's units.
+
+    A stream is checked while its parts are counted, and data in memory at once.
+    """
+    declared = sample.declared
+    if sample.whole is not None and declared.limits is not None:
+        check_returns(sample.whole, declared.limits, declared.gamma)
+    ended = sum(part.census.terminated for part in parts)
+    if declared.gamma == 1 and declared.limits is None and not ended:
+        raise ValueError(
+            "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
+            "terminations, pass finite_horizon, or pass a gamma below 1."
+        )

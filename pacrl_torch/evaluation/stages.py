@@ -1,0 +1,95 @@
+"""The two stages of `evaluate`, each a descent of a public loss over a posterior."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..certificates.held_out import PER_STEP, HeldOut, Outcome
+from ..certificates.sample import MOST_KEPT, Sample
+from ..features.base import FeatureMap
+from ..losses.descent import Listener, along_lambda, descend
+from ..losses.pac_bayes import PACBayesLoss
+from ..losses.plug_in import PlugInLoss
+from ..models.prior import GaussianPrior, Posterior
+from ..models.value import LinearValue, PosteriorValue
+from .ingredients import Ingredients
+
+PosteriorFamily = str | Callable[[PlugInLoss], Posterior]
+
+
+class Fit(NamedTuple):
+    """What the first stage leaves. ``curve`` is `along_lambda`, if steps were reported."""
+
+    features: FeatureMap
+    posterior: Posterior
+    function: LinearValue
+    prior_weights: Tensor
+    curve: Tensor | None
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The options of `evaluate` that steer the descents. ``schedule`` is passed to `descend`."""
+
+    ingredients: Ingredients
+    structure: str
+    family: PosteriorFamily
+    schedule: dict[str, Any] = field(default_factory=dict)
+
+    def fit(self, training: Sample, on_step: Listener | None, watched: HeldOut | None) -> Fit:
+        """Descend the plug-in loss. ``watched`` only adds its bound to each report."""
+        parts = self.ingredients
+        features, policy = parts.for_fold(training)
+        loss = PlugInLoss(training, features, parts.priors, structure=self.structure, policy=policy)
+        family = self.family
+        posterior = loss.posterior(family) if isinstance(family, str) else family(loss)
+
+        def report(scalars: dict[str, float]) -> None:
+            if watched is not None and "value_error" in watched.declared.deltas:
+                bound = watched.watch(parts.function(features, posterior.mean))
+                scalars |= {"bound/total": bound, "bound/kl": scalars["objective/kl"]}
+            assert on_step is not None
+            on_step(scalars)
+
+        descend(loss, posterior, on_step=on_step and report, **self.schedule)
+        curve = along_lambda(loss, posterior) if on_step and parts.priors else None
+        function = parts.function(features, posterior.mean)
+        return Fit(features, posterior, function, loss.prior_weights.detach(), curve)
+
+    def test(self, fit: Fit, held: HeldOut, on_step: Listener | None) -> Outcome:
+        """Descend the proved bound on held-out units, with the fit as the prior.
+
+        The fit is tested as it stands, with a KL of 0, where the bound is no loss over the weights:
+        for claims about visited states, and on more units than are kept in memory.
+        """
+        claims = held.declared.deltas.keys()
+        fixed = claims & PER_STEP or "value_error" not in claims or held.limits.width == 0
+        if fixed or held.units > MOST_KEPT:
+            return held.test(fit.function, self.ingredients.policy)
+        loss = PACBayesLoss(held.sample, fit.features, fit.posterior, pilot=held.pilot)
+        posterior = loss.posterior("full" if self.family == "full" else "diagonal")
+        descend(loss, posterior, on_step=on_step, **self.schedule)
+        return loss.outcome(posterior)
+
+
+def pooled_posterior(fits: Sequence[Fit], outcomes: Sequence[Outcome] = ()) -> GaussianPrior:
+    """One diagonal Gaussian over the weights, from the fits that share the first one's features."""
+    means = [fit.posterior.mean for fit in fits]
+    for fold, outcome in enumerate(outcomes):
+        if isinstance(outcome.function, PosteriorValue):
+            means[fold] = outcome.function.mean
+    alike = [fold for fold, fit in enumerate(fits) if _same(fit.features, fits[0].features)]
+    mean = torch.stack([means[fold] for fold in alike]).mean(0)
+    variance = torch.stack([fits[fold].posterior.variance() for fold in alike]).mean(0) / len(alike)
+    return GaussianPrior(mean, std=variance.sqrt().clamp(1e-100, 1e100), features=fits[0].features)
+
+
+def _same(first: FeatureMap, second: FeatureMap) -> bool:
+    """Whether two maps wrap the very same features, for equally many actions."""
+    inner = [
+        [m for m in each.modules() if isinstance(m, FeatureMap)][-1] for each in (first, second)
+    ]
+    return inner[0] is inner[1] and first.size == second.size
