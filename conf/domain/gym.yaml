@@ -9,4 +9,6 @@ gamma: 0.9
 reward_range: null # [low, high]; a certificate needs this or return_range
 return_range: null
 stationary: false
+finite_horizon: null # the steps after which the task itself ends; auto takes the environment's limit
+mixing_time: null
 forgetting_time: null

@@ -5,7 +5,9 @@ gamma: ???
 reward_range: null # [low, high]; a certificate needs this or return_range
 return_range: null
 stationary: false
-forgetting_time: null # for one long trajectory
+finite_horizon: null # the steps after which the task itself ends
+mixing_time: null # in steps, for one long trajectory
+forgetting_time: null # or the paper's τ
 columns: null # {rewards: profit, observations: [age, lab_*]}, where names are not the usual ones
 ends: null # terminated or truncated, where the file does not say
 time_limit: null # or the number of steps at which episodes were cut off

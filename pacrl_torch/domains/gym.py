@@ -3,8 +3,9 @@
 from contextlib import closing
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
+from ..data.episodes import find_episodes
 from ..data.transitions import Transitions
 from ..io.collection import Policy, collect, make_environment
 from .logs import Declared
@@ -19,6 +20,7 @@ class GymEpisodes(Declared):
         options: further keywords for `gymnasium.make`.
         policy: "module:function", from an observation to an action. None acts at random.
         episodes, max_steps: as for `collect`.
+        finite_horizon: "auto" takes the environment's own time limit as the end of the task.
     """
 
     id: str
@@ -26,16 +28,36 @@ class GymEpisodes(Declared):
     policy: str | None = None
     episodes: int = 2000
     max_steps: int | None = None
+    finite_horizon: int | Literal["auto"] | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.finite_horizon == "auto":
+            with closing(make_environment(self.id, **(self.options or {}))) as env:
+                self.finite_horizon = env.spec.max_episode_steps if env.spec else None
+            if self.finite_horizon is None:
+                raise ValueError(f"{self.id} has no time limit. Give finite_horizon in steps.")
+        super().__post_init__()
 
     def load(self, *, seed: int = 0) -> Transitions:
         """Collect the episodes, and print how many steps they took."""
         policy = self._policy()
+        ends = [end for end in (self.max_steps, self.finite_horizon) if isinstance(end, int)]
         with closing(make_environment(self.id, **(self.options or {}))) as env:
-            data = collect(env, policy, episodes=self.episodes, max_steps=self.max_steps, seed=seed)
+            limit = env.spec.max_episode_steps if env.spec else None
+            data = collect(
+                env, policy, episodes=self.episodes, max_steps=min(ends, default=None), seed=seed
+            )
         print(
             f"{self.id} under {self.policy or 'random actions'}: {len(data):,} transitions in "
             f"{self.episodes:,} episodes, of which {int(data.terminations.sum()):,} terminated"
         )
+        if limit and self.finite_horizon is None:
+            episodes = find_episodes(data)
+            if cut := int(((episodes.lengths == limit) & ~episodes.terminated).sum()):
+                print(
+                    f"{cut:,} episodes reached the time limit of {limit:,} steps, and count as "
+                    "unfinished. If the task itself ends there, add domain.finite_horizon=auto."
+                )
         return data
 
     def _policy(self) -> Policy | None:

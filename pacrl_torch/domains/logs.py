@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import distributed
 
-from ..data.checks import check_gamma
+from ..bounds.mixing import forgetting_from_mixing
+from ..data.checks import check_count, check_gamma
 from ..data.ranges import ReturnRange
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
@@ -23,10 +24,20 @@ class Declared:
     reward_range: tuple[float, float] | None = None
     return_range: tuple[float, float] | None = None
     stationary: bool = False
+    finite_horizon: int | None = None
+    mixing_time: float | None = None
     forgetting_time: float | None = None
 
     def __post_init__(self) -> None:
-        ReturnRange.declare(check_gamma(self.gamma), self.reward_range, self.return_range)
+        if self.mixing_time is not None:
+            if self.forgetting_time is not None:
+                raise ValueError("Declare mixing_time or forgetting_time, not both.")
+            self.forgetting_time = forgetting_from_mixing(self.mixing_time)
+        gamma = check_gamma(self.gamma)
+        if self.finite_horizon is not None:
+            check_count(self.finite_horizon, "finite_horizon")
+            gamma = 0.0  # The rewards then bound the return under any discount.
+        ReturnRange.declare(gamma, self.reward_range, self.return_range)
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -36,7 +47,8 @@ class Declared:
     @property
     def evaluate_options(self) -> dict[str, Any]:
         """Further keywords for `evaluate`."""
-        return {} if self.forgetting_time is None else {"forgetting_time": self.forgetting_time}
+        options = {"finite_horizon": self.finite_horizon, "forgetting_time": self.forgetting_time}
+        return {name: value for name, value in options.items() if value is not None}
 
 
 @dataclass(kw_only=True)

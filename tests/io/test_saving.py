@@ -234,3 +234,17 @@ def test_version_1_priors_and_features_open():
         pacrl.load_features(FIXTURES / "version_1" / "features.safetensors"),
     ):
         assert features([[0, 1]]).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("role", "original"),
+    [("features", own_features), ("policy", rightward), ("value_function", critic)],
+)
+def test_callables_are_checked_under_a_finite_horizon(role, original, tmp_path):
+    run = pacrl.certify if role == "value_function" else pacrl.evaluate
+    result = run(data=DATA, **{role: original}, finite_horizon=4, **OPTIONS)
+    result.save(tmp_path / "result")
+    loaded = pacrl.load_result(tmp_path / "result", **{role: original})
+    assert torch.equal(loaded.value(WORLD.states, step=2), result.value(WORLD.states, step=2))
+    with pytest.raises(ValueError, match=f"Pass the original as {role}="):
+        pacrl.load_result(tmp_path / "result", **{role: lambda states: 1 - original(states)})
