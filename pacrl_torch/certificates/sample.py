@@ -174,7 +174,7 @@ class Sample:
         for episodes in self.batches():
             states = episodes.data.observations
             if self.declared.forgetting_time is None:
-                values = episodes.mean_by_unit(function(states[episodes.starts]))
+                values = episodes.mean_by_unit(function(states[episodes.starts]), lost="skip")
             else:
                 values = function(states)
             sums += torch.stack([values.sum(), sums.new_tensor(len(values))])
