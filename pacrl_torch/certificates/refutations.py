@@ -77,7 +77,6 @@ def still_remembers(runs: Episodes, gap: int, declared: str) -> str | None:
 def not_covered(
     survey: Survey,
     batches: Iterable[Episodes],
-    gather: Callable[[Tensor], Tensor],
     policy: Callable[[Tensor], Tensor],
     *,
     gamma: float,
@@ -88,7 +87,7 @@ def not_covered(
     Each test is of some f ≥ 0 for which the logs bound E_d f from below and E_μ f from above.
     """
     wanted = max(100 * concentrability / (1 - gamma), 1000) / survey.units
-    sums, peaks = np.zeros((1, 1)), np.zeros(1)
+    sums, peaks = np.zeros((2, 1)), np.zeros(1)
     for episodes in batches:
         leads = np.flatnonzero(episodes.leads.cpu().numpy())
         hashes = mix(episodes.units.cpu().numpy()[leads])
@@ -100,8 +99,9 @@ def not_covered(
         )
         more, higher = _coverage_sums(survey, part, policy, gamma)
         sums, peaks = sums + more * (len(kept) > 0), np.maximum(peaks, higher)
-    lower, visits = gather(torch.from_numpy(sums)[None]).sum(0).numpy()
-    peaks = gather(torch.from_numpy(peaks)[None]).amax(0).numpy()
+    (lower, visits), peaks = survey.gather(sums[None]).sum(0), survey.gather(peaks[None]).max(0)
+    if lower[0] == 0:
+        return None
     # The first entry counts units and rows. A unit adds at most 1 to ``lower``.
     most = peaks[0] * peaks
     odds = concentrability * most * lower[0] / visits[0]

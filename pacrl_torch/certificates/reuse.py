@@ -8,6 +8,17 @@ from ..data.keys import align
 from .evidence import DECISIVE, pooled, spike, too_equal
 
 
+def used_before(fresh: Fingerprint, used: Sequence[Fingerprint]) -> str | None:
+    """The reason for withholding a certificate from data that `overlaps` the used data."""
+    if not overlaps(fresh, used):
+        return None
+    return (
+        "the prior, function, features or policy came from these same data, from a part of them or "
+        "from a simulation with the same seed. Certify on other data: pacrl.split(data) gives two "
+        "independent halves, and evaluate without that prior needs no split"
+    )
+
+
 def overlaps(fresh: Fingerprint, used: Sequence[Fingerprint]) -> bool:
     """Whether ``fresh`` shares more with any of ``used`` than independent samples would."""
     return any(_evidence(fresh, old) > DECISIVE + math.log(len(used)) for old in used)

@@ -1,6 +1,6 @@
 """One pass over the data that keeps what the checks need, in bounded memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,6 +40,7 @@ class Survey:
         heads: the first units in the order of their ids, and in that of their rows.
         sequence: the keys of the first units' episodes, in the order of their ids.
         units, grouped, width: the number of units; whether they are groups; a state's numbers.
+        gather: joins an array with those of the other processes, along its first axis.
     """
 
     tables: Columns
@@ -49,6 +50,7 @@ class Survey:
     units: int
     grouped: bool
     width: int
+    gather: Callable[[np.ndarray], np.ndarray]
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -111,15 +113,14 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
             tables[name] = merge(np.concatenate([tables[name], table])) if name in tables else table
         samples = list(map(_smallest, _SAMPLE_SIZES, batch.samples(), samples))
         units += len(batch.leads)
-    if source is not None:
 
-        def gather(values: np.ndarray) -> np.ndarray:
-            return source.gather(torch.from_numpy(values)).numpy()
+    def gather(values: np.ndarray) -> np.ndarray:
+        return values if source is None else source.gather(torch.from_numpy(values)).numpy()
 
-        if len(everyone := gather(np.array([units]))) > 1:
-            units, tables = int(everyone.sum()), {k: merge(gather(v)) for k, v in tables.items()}
-            joined = [{k: gather(v) for k, v in sample.items()} for sample in samples]
-            samples = list(map(_smallest, _SAMPLE_SIZES, joined))
+    if len(everyone := gather(np.array([units]))) > 1:
+        units, tables = int(everyone.sum()), {k: merge(gather(v)) for k, v in tables.items()}
+        joined = [{k: gather(v) for k, v in sample.items()} for sample in samples]
+        samples = list(map(_smallest, _SAMPLE_SIZES, joined))
     sample, by_id, by_row, sequence = samples
     # Episodes that seldom recur are told apart without their order.
     keys = sequence["keys"][: None if len(tables["episodes"]) < KEPT else 0]
@@ -132,6 +133,7 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
         units,
         grouped=data.group_ids is not None and data.cluster_ids is None,
         width=data.observations.shape[1:].numel(),
+        gather=gather,
     )
 
 

@@ -224,7 +224,6 @@ def test_a_concentrability_is_refuted_only_if_it_is_false(logged, target, true, 
         return not_covered(
             take_survey([episodes]),
             [episodes],
-            lambda tensor: tensor,
             lambda states: torch.tensor(target).double().expand(len(states), 2),
             gamma=0.9,
             concentrability=concentrability,

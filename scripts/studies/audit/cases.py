@@ -7,15 +7,16 @@ error is close to the least bound that the theory allows.
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from pacrl_torch.bounds.mixing import forgetting_time
+from pacrl_torch.domains.finite import FiniteMDP
 from pacrl_torch.domains.worlds import ring
 
-from . import worlds
-from .trial import Case, concentrability
+from . import habits, worlds
+from .trial import Case, Method, concentrability
 
 EVERY_CLAIM = {"claims": ("value_error", "policy_value", "visited_error", "bellman_residual")}
 STATIONARY: dict[str, Any] = {"stationary": True}
@@ -24,7 +25,9 @@ ERROR_ONLY = {"claims": ("value_error",)}
 
 def all_cases() -> dict[str, Case]:
     """Every case, by a short name."""
-    return {**_first_states(), **_episodes(), **_dependent(), **_target_policy(), **_pac_bayes()}
+    proofs = (_first_states, _episodes, _dependent, _target_policy, _pac_bayes)
+    checks = (_natural_repeats, _dependent_units, _refuted, _used_twice, _gaps)
+    return {name: case for cases in (*proofs, *checks) for name, case in cases().items()}
 
 
 def _first_states() -> dict[str, Case]:
@@ -136,6 +139,7 @@ def _dependent() -> dict[str, Case]:
             [5, 5, 5],
             STATIONARY,
             log=lambda case, seed: worlds.shuffled(case.sample(seed), seed),
+            flaw="units are unknown",
         ),
     }
 
@@ -163,5 +167,119 @@ def _pac_bayes() -> dict[str, Case]:
         ),
         "rare_posterior": case(
             "rare catastrophe", "PACBayesLoss", worlds.catastrophe(0.03), 300, 25, [5, 5]
+        ),
+    }
+
+
+def _given(kind: str, setting: str, world: FiniteMDP, *size: Any, **others: Any) -> Case:
+    """`certify` of the true values, whose interval for the policy's value is the claim at risk."""
+    return Case(kind, setting, "certify", world, *size, belief=world.values, **others)
+
+
+def _natural_repeats() -> dict[str, Case]:
+    """Valid data that resembles chunks or copies."""
+    case, start = partial(_given, "natural repeats"), np.eye(6)[0]
+    return {
+        "repeats_coin": case("one state, one coin", worlds.coin_flips(1), 1000, None),
+        "repeats_cycle": case("deterministic cycle", worlds.cycle(), 300, 7, options=STATIONARY),
+        "repeats_start": case("deterministic, one start", worlds.cycle(start), 300, 20),
+        "repeats_walk": case("one start", worlds.lazy_ring(6, 0.3).replace(first=start), 300, 4),
+        "repeats_ring": case("few states", worlds.lazy_ring(6, 0.9), 300, 5, options=STATIONARY),
+    }
+
+
+def _dependent_units() -> dict[str, Case]:
+    lazy, slow = worlds.lazy_ring(12, 0.97), worlds.slow_mixing()
+    chunks = _given("chunks", "in order", lazy, 300, 20, log=habits.chunked, flaw="chunks")
+    shuffled = partial(habits.chunked, shuffle=True)
+    uneven = worlds.lazy_ring(12, 0.97).replace(first=[0.78] + [0.02] * 11)
+    return {
+        "clusters": _given(
+            "clusters", "20 patients", worlds.hidden_trap(), 20, 400, log=habits.clustered
+        ),
+        "chunks": chunks,
+        "chunks_shuffled": replace(chunks, setting="shuffled", log=shuffled),
+        "chunks_unfinished": replace(
+            chunks, setting="no final observations", log=partial(habits.chunked, final=False)
+        ),
+        "chunks_declared": _given(
+            "chunks", "with mixing_time", slow, 10, 2000, log=shuffled, options={"mixing_time": 4}
+        ),
+        "copies": _given("copies", "8 workers", lazy, 100, 20, log=habits.copied, flaw="copies"),
+        "groups_by_state": _given(
+            "groups", "by first state", uneven, 600, 20, log=habits.grouped_by_state, flaw="gathers"
+        ),
+    }
+
+
+def _refuted() -> dict[str, Case]:
+    case, slow = partial(_given, "declaration"), worlds.slow_mixing(0.998)
+    steps = 173  # the least t with (2·0.998 - 1)^t / 2 ≤ 1/4
+    run = case("mixing_time", slow, 1, 20_000, options={"mixing_time": steps}, log=habits.chunked)
+    never = worlds.risky_actions().replace(policy=[0, 0], first=[0.5, 0.5])
+    return {
+        "reset_stationary": case(
+            "stationary, one start",
+            worlds.late_rewards(),
+            2000,
+            2,
+            options=STATIONARY,
+            flaw="stationary=True",
+        ),
+        "run_mixing": run,
+        "run_hasty": replace(
+            run,
+            setting="mixing time as forgetting_time",
+            options={"forgetting_time": steps},
+            flaw="refutes forgetting_time",
+        ),
+        "target_unlogged": Case(
+            "declaration",
+            "concentrability, action never logged",
+            "evaluate",
+            never,
+            2000,
+            2,
+            options={"concentrability": 2},
+            target=(1, 1),
+            flaw="refutes concentrability",
+        ),
+    }
+
+
+def _used_twice() -> dict[str, Case]:
+    world, cases = worlds.coin_flips(100), {}
+    for method in get_args(Method):
+        same = Case("earlier result", "same data", method, world, 300, None, learnt_from="same")
+        cases[f"reused_{method}"] = replace(same, flaw="same data")
+        cases[f"fresh_{method}"] = replace(same, setting="other data", learnt_from="other")
+    few = replace(cases["fresh_certify"], setting="other data, two states")
+    return cases | {"fresh_small": replace(few, world=worlds.slow_mixing(), length=3)}
+
+
+def _gaps() -> dict[str, Case]:
+    world, target = worlds.third_action(1 / 4000), (1, 1)
+    options = {"concentrability": concentrability(world, target, 2)}
+    return {
+        "lost_rollouts": Case(
+            "double sampling",
+            "lost rollouts",
+            "certify",
+            worlds.fork(),
+            1000,
+            20,
+            [4, 5, 0],
+            rollouts=2,
+            log=habits.with_lost_rollouts,
+        ),
+        "target_one_fold": Case(
+            "target policy",
+            "an action in one fold only",
+            "evaluate",
+            world,
+            2000,
+            2,
+            options=options,
+            target=target,
         ),
     }

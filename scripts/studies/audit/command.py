@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Print the tables. The exit status is 1 if a miss rate is significantly above δ."""
+    """Print the tables. The exit status is 1 if too many certificates are false or withheld."""
     parser = argparse.ArgumentParser(description="Audit certificates against exact values.")
     modes = parser.add_subparsers(dest="mode")
     coverage = modes.add_parser("coverage", help="miss rates on hostile worlds (the default)")
@@ -44,6 +44,13 @@ def _coverage(options: argparse.Namespace) -> None:
         for name in options.cases or cases
     ]
     print(coverage_table(found))
+    if valid := [each for each in found if each.case.flaw is None]:
+        trials, issued = (
+            sum(counts) for counts in zip(*((e.trials, e.issued) for e in valid), strict=True)
+        )
+        print(f"\nWithheld from valid data: {trials - issued:,} of {trials:,} trials.")
+    if any(each.oversensitive for each in found):
+        raise SystemExit("Significantly more than 1% of a valid case's certificates are withheld.")
     if any(each.broken for each in found):
         raise SystemExit(f"A miss rate is significantly above δ = {options.delta:g}.")
 

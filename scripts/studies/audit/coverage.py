@@ -11,6 +11,7 @@ from pacrl_torch.experiments.tables import markdown_table
 from .trial import Case, run_trial
 
 SIGNIFICANCE = 0.001  # small, because the table has many rows
+MOST_WITHHELD = 0.01  # of the trials on valid data
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,17 @@ class Coverage:
     @property
     def broken(self) -> bool:
         """Whether the miss rate is significantly above δ."""
-        test = binomtest(self.misses, self.trials, self.delta, alternative="greater")
-        return bool(test.pvalue < SIGNIFICANCE)
+        return self._above(self.misses, self.delta)
+
+    @property
+    def oversensitive(self) -> bool:
+        """Whether significantly more than 1% of the trials on valid data got no certificate."""
+        return self.case.flaw is None and self._above(self.trials - self.issued, MOST_WITHHELD)
+
+    def _above(self, count: int, rate: float) -> bool:
+        return bool(
+            binomtest(count, self.trials, rate, alternative="greater").pvalue < SIGNIFICANCE
+        )
 
 
 def measure_coverage(case: Case, seeds: Iterable[int], *, delta: float = 0.05) -> Coverage:
@@ -57,7 +67,7 @@ def measure_coverage(case: Case, seeds: Iterable[int], *, delta: float = 0.05) -
 
 def coverage_table(found: Iterable[Coverage]) -> str:
     """One row for each case."""
-    header = ["kind", "world", "method", "misses", "rate, 95% interval"]
+    header = ["kind", "world", "method", "withheld", "misses", "rate, 95% interval"]
     header.append("each claim: misses, median truth / bound")
     rows = []
     for each in found:
@@ -68,7 +78,7 @@ def coverage_table(found: Iterable[Coverage]) -> str:
         )
         rate = f"{100 * low:.1f} to {100 * high:.1f}%" + (", ABOVE δ" if each.broken else "")
         count = f"{each.misses} of {each.trials}"
-        if each.issued < each.trials:
-            count += f" ({each.trials - each.issued} refused)"
-        rows.append([case.kind, case.setting, case.method, count, rate, claims])
+        withheld = f"{each.trials - each.issued}" + (", invalid data" if case.flaw else "")
+        withheld += ", ABOVE 1%" if each.oversensitive else ""
+        rows.append([case.kind, case.setting, case.method, withheld, count, rate, claims])
     return markdown_table(header, rows, pad=False)

@@ -18,6 +18,8 @@ from pacrl_torch.losses.pac_bayes import PACBayesLoss
 from pacrl_torch.models.gaussian import GaussianPosterior
 from pacrl_torch.models.prior import GaussianPrior
 
+Method = Literal["evaluate", "certify", "PACBayesLoss"]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -30,11 +32,13 @@ class Case:
         options: further arguments of the method.
         log: makes a seed's data from the case, in place of ``world.sample``.
         target: each state's action under a target policy.
+        flaw: if an assumption is broken, words from the reason for withholding the certificate.
+        learnt_from: whether the belief is `evaluate`'s result on the same data or on other data.
     """
 
     kind: str
     setting: str
-    method: Literal["evaluate", "certify", "PACBayesLoss"]
+    method: Method
     world: FiniteMDP
     units: int
     length: int | None
@@ -43,6 +47,8 @@ class Case:
     rollouts: int = 1
     log: Callable[["Case", int], Transitions] | None = None
     target: tuple[int, ...] | None = None
+    flaw: str | None = None
+    learnt_from: Literal["same", "other"] | None = None
 
     def sample(self, seed: int) -> Transitions:
         """Independent trajectories of the world, before ``log`` does anything to them."""
@@ -63,14 +69,21 @@ class Verdict(NamedTuple):
 
 def run_trial(case: Case, seed: int, *, delta: float = 0.05) -> dict[str, Verdict]:
     """A verdict on each claim that the certificate states; none if it was refused."""
-    result, world = _certified(case, seed, delta), case.world
+    try:
+        result, world = certified(case, seed, delta), case.world
+    except ValueError as error:  # a loss cannot withhold its value, so it refuses the data
+        if case.method == "PACBayesLoss" and "proves nothing" in str(error):
+            return {}
+        raise
     judged = world if case.target is None else world.replace(policy=case.target, first=world.first)
     values = result.value(world.states).numpy()
     visits = _visits(case)
     if case.target is None:
         residual = visits @ ((world.policy * world.backup(values)).sum(1) - values) ** 2
     else:
-        gaps = world.backup(values) - result.action_value(world.states).numpy()
+        fitted = result.action_value(world.states).numpy()
+        unlogged = world.action_count - fitted.shape[1]  # any value will do for these actions
+        gaps = world.backup(values) - np.pad(fitted, ((0, 0), (0, unlogged)), "edge")
         residual = visits @ (world.policy * gaps**2).sum(1)
     errors, certificate = (values - judged.values) ** 2, result.certificate
     truths = {
@@ -100,21 +113,28 @@ def concentrability(world: FiniteMDP, target: tuple[int, ...], length: int) -> f
 
 
 def _visits(case: Case) -> np.ndarray:
-    if "forgetting_time" in case.options:
+    if case.options.keys() & {"forgetting_time", "mixing_time"}:
         return case.world.first
     return case.world.visitation(case.world.first, steps=case.length)
 
 
-def _certified(case: Case, seed: int, delta: float) -> Result:
+def certified(case: Case, seed: int, delta: float = 0.05) -> Result:
+    """The result of one trial."""
     world = case.world
     data = case.sample(seed) if case.log is None else case.log(case, seed)
     options = {"gamma": world.gamma, "delta": delta, **case.options}
     options |= {"reward_range": world.reward_range, "return_range": world.return_range}
     if case.target is not None:
-        options["policy"] = _table(np.eye(world.action_count)[list(case.target)])
+        options["policy"] = lambda states: torch.tensor(case.target)[states[:, 0]]
+    earlier = None
+    if case.learnt_from is not None:
+        source = data if case.learnt_from == "same" else case.sample(seed + 2**32)
+        earlier = evaluate(source, world.features(), gamma=world.gamma)
     if case.method == "certify":
-        return certify(_table(case.belief), data, seed=seed, **options)
+        function = _table(case.belief) if earlier is None else earlier.value
+        return certify(function, data, seed=seed, **options)
     prior = None if case.belief is None else GaussianPrior(case.belief, std=0.1)
+    prior = prior if earlier is None else earlier.as_prior()
     if case.method == "evaluate":
         return evaluate(data, world.features(), prior=prior, seed=seed, **options)
     assert prior is not None

@@ -62,6 +62,37 @@ def risky_actions() -> FiniteMDP:
     return FiniteMDP(moves, [0, 1], gamma=0.5, policy=[[0.7, 0.3]] * 2)
 
 
+def lazy_ring(size: int, stay: float) -> FiniteMDP:
+    """A slow walk round a ring, half of which pays 1."""
+    here = np.eye(size)
+    moves = stay * here + (1 - stay) / 2 * (np.roll(here, 1, 1) + np.roll(here, -1, 1))
+    return FiniteMDP(moves, np.arange(size) < size / 2, gamma=GAMMA)
+
+
+def cycle(first: Any = None) -> FiniteMDP:
+    """Six states in turn, with nothing random but perhaps the first."""
+    return FiniteMDP(np.roll(np.eye(6), 1, 1), np.arange(6) / 5, gamma=GAMMA, first=first)
+
+
+def coin_flips(size: int) -> FiniteMDP:
+    """From each of ``size`` states one step ends the episode, and wins half of the time."""
+    moves, rewards = np.zeros((2, size + 2, 1, size + 2))
+    moves[..., size:], rewards[..., -1] = 0.5, 1
+    stop = np.arange(size + 2) >= size
+    return FiniteMDP(moves, rewards, gamma=1, stop=stop, first="uniform", return_range=(0, 1))
+
+
+def fork() -> FiniteMDP:
+    """The first step leads, as a coin falls, to a state that always pays 1 or one that pays 0."""
+    return FiniteMDP([[0, 0.5, 0.5], [0, 1, 0], [0, 0, 1]], [0, 1, 0], gamma=GAMMA, first=[1, 0, 0])
+
+
+def third_action(rarity: float) -> FiniteMDP:
+    """`risky_actions`, whose logging policy also has a rare action that stays put."""
+    moves = np.concatenate([risky_actions().transitions, np.eye(2)[:, None]], 1)
+    return FiniteMDP(moves, [0, 1], gamma=0.5, policy=[[0.5, 0.5 - rarity, rarity]] * 2)
+
+
 def cut_short(data: Transitions) -> Transitions:
     """Keep only the first step of the episodes that start in state 0."""
     assert data.episode_ids is not None
