@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-DECISIVE = math.log(1000)  # each of the eight checks may be wrong once in 1,000 times
+DECISIVE = math.log(1000)  # each of the nine tests may be wrong once in 1,000 times
 _SHARPNESS = 4.0 ** np.arange(-2, 6)[:, None]
 _TABULATED = 64
 
@@ -20,7 +20,7 @@ _TABULATED = 64
 def pooled(evidence: Iterable[float] | np.ndarray) -> float:
     """The evidence from splitting one's wealth evenly among several bets."""
     values = np.fromiter(evidence, float)
-    return float(np.logaddexp.reduce(values) - math.log(len(values)))
+    return float(np.logaddexp.reduce(values) - math.log(len(values) or 1))
 
 
 def too_equal(first: np.ndarray, second: np.ndarray, *, cells_per_unit: int = 1) -> float:

@@ -13,18 +13,22 @@ _RIVALS = 15  # later units whose first state competes with that of the next one
 
 def chunks(survey: Survey) -> str | None:
     """Episodes that are pieces of a longer run: one begins where, or near where, another ended."""
-    repeated = survey.swept and survey.tables["firsts"][0, 1] > 1
-    if repeated or not survey.sample["open"].any():
+    if survey.swept and survey.tables["firsts"][0, 1] > 1:
         return None
     by_id, by_row = survey.heads
-    heads = [by_id] if np.array_equal(by_id["first"], by_row["first"]) else [by_id, by_row]
-    in_order = pooled(_follow_on(survey, head) for head in heads)
-    if in_order < DECISIVE and (survey.swept or _balanced(survey) < DECISIVE):
+    in_order = []
+    for head in [by_id] if np.array_equal(by_id["first"], by_row["first"]) else [by_id, by_row]:
+        # After a termination, loggers harmlessly store the next first state as the final one.
+        moved_on = (head["last"][:-2] != head["first"][1:-1]).any(1)
+        for ends in (head["open"][:-2], ~head["open"][:-2] & moved_on):
+            in_order += [_follow_on(survey, head, np.flatnonzero(ends))] if ends.any() else []
+    unordered = survey.sample["open"].any() and not survey.swept
+    if pooled(in_order) < DECISIVE and not (unordered and _balanced(survey) > DECISIVE):
         return None
     return (
         "episodes begin where others were cut off, so they are chunks of longer runs and not "
-        "independent. Pass cluster_ids that name each run or, if the runs are few and long, "
-        "declare mixing_time or forgetting_time"
+        "independent. Pass cluster_ids that name each run. If the runs are few and long, declare "
+        "mixing_time or forgetting_time, best with one episode_ids value for each whole run"
     )
 
 
@@ -100,17 +104,14 @@ def crossings(cells: np.ndarray, arrives: np.ndarray) -> tuple[np.ndarray, np.nd
     return arrivals[used], departures[used]
 
 
-def _follow_on(survey: Survey, head: Columns) -> float:
-    """Evidence that the next unit begins nearer to a unit's end than later ones do.
+def _follow_on(survey: Survey, head: Columns, units: np.ndarray) -> float:
+    """Evidence that the next unit begins nearer to the end of each of ``units`` than later ones.
 
     Given the units so far, the next is any of the rest, so its rank among rivals is uniform.
     """
     first, last = (survey.place(head[name]).T.astype(np.float32) for name in ("first", "last"))
-    count = len(head["open"])
-    units = np.flatnonzero(head["open"][: max(count - 2, 0)])
-    later = (
-        units + 2 + mix(np.arange(_RIVALS * len(units))).reshape(_RIVALS, -1) % (count - units - 2)
-    )
+    draws = mix(np.arange(_RIVALS * len(units))).reshape(_RIVALS, -1)
+    later = units + 2 + draws % (len(head["open"]) - units - 2)
     others = np.vstack([units + 1, (units - 1).clip(min=0), units, units + 2, later])
     apart = np.abs(first.take(others, 1) - last[:, None, units])
     odds = np.exp(-np.array([[0.03], [0.2], [1.0]]) * np.arange(_RIVALS + 1))

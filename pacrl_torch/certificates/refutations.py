@@ -28,7 +28,7 @@ def not_stationary(survey: Survey) -> str | None:
             )
             grids = [keys >> 51, *survey.partitions(points, finest=9)]
             evidence.append(pooled(more_arrive(*crossings(cells, alive)) for cells in grids))
-    if not evidence or pooled(evidence) < DECISIVE:
+    if pooled(evidence) < DECISIVE:
         return None
     steps = LAGS[int(np.argmax(evidence))]
     return (
@@ -65,7 +65,7 @@ def still_remembers(runs: Episodes, gap: int, declared: str) -> str | None:
         against += share_above(trials - hits, trials, 1 - edges[:-1] + slack)
         # The price is for the number of visits to the set, which is random.
         evidence[stride - 1] = pooled(against.sum(1).min(0)) - math.log(len(pairs))
-    if not evidence or pooled(evidence.values()) <= DECISIVE:
+    if pooled(evidence.values()) <= DECISIVE:
         return None
     steps = max(steps for steps in evidence if evidence[steps] > DECISIVE)
     return (

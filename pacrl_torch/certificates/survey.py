@@ -139,11 +139,11 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
 
 def as_points(states: Tensor) -> np.ndarray:
     """(n, at most `AXES`) float64 coordinates."""
-    flat = states.reshape(len(states), states.shape[1:].numel()).to("cpu", torch.float32).numpy()
-    firsts = np.arange(min(flat.shape[1], AXES)) * max(flat.shape[1], AXES) // AXES
-    return (
-        np.add.reduceat(flat, firsts, 1, np.float64) if flat.shape[1] > AXES else flat.astype(float)
-    )
+    rounded = states.reshape(len(states), states.shape[1:].numel()).to("cpu", torch.float32)
+    flat = rounded.clamp(-1e30, 1e30).numpy()
+    if (width := flat.shape[1]) > AXES:
+        flat = np.add.reduceat(flat, np.arange(AXES) * width // AXES, 1, np.float64)
+    return flat.astype(np.float64)
 
 
 def one_episode_each(leads: np.ndarray, sizes: np.ndarray, hashes: np.ndarray) -> np.ndarray:

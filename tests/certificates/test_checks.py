@@ -23,6 +23,7 @@ from pacrl_torch.data import keys
 from pacrl_torch.data.episodes import find_episodes
 from pacrl_torch.data.vocabulary import Vocabulary
 
+pytestmark = pytest.mark.filterwarnings("error")
 FORWARD, STILL, LAZY = (0, 0, 1), (0, 1, 0), (0.05, 0.9, 0.05)
 
 
@@ -94,6 +95,8 @@ VALID = {
     "sorted": lambda r: log(np.sort(drift(r, 500, 2, 1), 0)),
     "listed first states": lambda r: log(ring(r, 300, 1, 15, first=np.arange(300) % 15)),
     "each state once": lambda r: bandit(r.integers(2, size=500), np.arange(500)),
+    "the next start stored at a termination": lambda r: log(cut(r.random((1, 901)), 3), ended=True),
+    "enormous numbers": lambda r: log(drift(r, 300, 2, 12) * np.geomspace(1, 1e300, 12)),
     "unequal groups": unequal_groups,
     "chunks in clusters": lambda r: log(
         cut(drift(r, 60, 20, 2), 4), cluster_ids=np.arange(60).repeat(5)
@@ -128,6 +131,9 @@ DEPENDENT = {
     ),
     "chunks, a new goal in each": lambda r: log(
         with_goal(r, cut(drift(r, 1, 3000, 4), 50, final=False))
+    ),
+    "chunks, marked as terminated": lambda r: log(
+        cut(drift(r, 1, 1000, 4), 20, final=False), ended=True
     ),
     "chunks of two states": lambda r: log(cut(ring(r, 1, 3000, 2, LAZY), 10)),
     "chunks of 8 states, shuffled": lambda r: log(

@@ -213,8 +213,8 @@ def _dependent_units() -> dict[str, Case]:
 
 
 def _refuted() -> dict[str, Case]:
-    case, slow = partial(_given, "declaration"), worlds.slow_mixing(0.998)
-    steps = 173  # the least t with (2·0.998 - 1)^t / 2 ≤ 1/4
+    case, slow = partial(_given, "declaration"), worlds.slow_mixing(0.99)
+    steps = 35  # the least t with (2·0.99 - 1)^t / 2 ≤ 1/4
     run = case("mixing_time", slow, 1, 20_000, options={"mixing_time": steps}, log=habits.chunked)
     never = worlds.risky_actions().replace(policy=[0, 0], first=[0.5, 0.5])
     return {
