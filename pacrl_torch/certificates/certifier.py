@@ -8,20 +8,29 @@ import torch
 from torch import Tensor
 
 from ..bounds.betting import ROUNDING, Bet, mean_interval
+from ..data.fingerprint import Fingerprint
+from ..models.policy import TargetPolicy
 from ..models.value import AverageValue, ValueFunction
 from .certificate import Certificate
+from .checks import objection
 from .held_out import PER_STEP, HeldOut, Outcome
 from .sample import Sample
 
 ANCHOR_SHARE = 0.1  # of the policy value's δ, for the interval around the bootstrapped targets
 
 
-def refusal(sample: Sample) -> Certificate | None:
-    """The empty certificate, with its reason, if the data or the options allow no other."""
+def refusal(
+    sample: Sample,
+    folds: Sequence[Sample],
+    used: Sequence[Fingerprint],
+    policy: TargetPolicy | None,
+) -> Certificate | None:
+    """The empty certificate, if the data or the options allow no other. See `objection`."""
     if sample.declared.limits is None:
         reason = "no range was declared. Pass reward_range=(low, high) or return_range=(low, high)"
         return withheld(sample, reason)
-    return None if sample.first.unknown is None else withheld(sample, sample.first.unknown)
+    found = sample.first.unknown or objection(sample, folds, used, policy)
+    return None if found is None else withheld(sample, found)
 
 
 def withheld(sample: Sample, reason: str) -> Certificate:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..bounds.mixing import forgetting_from_mixing
 from ..data.checks import check_at_least, check_count, check_delta, check_gamma
 from ..data.ranges import ReturnRange
 
@@ -14,7 +15,10 @@ SHARES = {"value_error": 0.6, "policy_value": 0.4, "visited_error": 0.3, "bellma
 
 @dataclass(frozen=True)
 class Declarations:
-    """Checked options. ``deltas`` gives each claim that is bet on its part of ``delta``."""
+    """Checked options. ``deltas`` gives each claim that is bet on its part of ``delta``.
+
+    A ``mixing_time`` also sets the ``forgetting_time`` that it implies.
+    """
 
     gamma: float
     limits: ReturnRange | None
@@ -24,6 +28,7 @@ class Declarations:
     horizon: int | None
     finite_horizon: int | None
     forgetting_time: float | None
+    mixing_time: float | None
     off_policy: bool
     concentrability: float | None
     declared: tuple[str, ...]
@@ -40,6 +45,7 @@ class Declarations:
         horizon: int | None = None,
         finite_horizon: int | None = None,
         forgetting_time: float | None = None,
+        mixing_time: float | None = None,
         off_policy: bool = False,
         concentrability: float | None = None,
         assumptions: Sequence[str] = (),
@@ -48,6 +54,10 @@ class Declarations:
         gamma, delta = check_gamma(gamma), check_delta(delta)
         if stationary not in (True, False):
             raise ValueError(f"stationary is {stationary!r}. Pass True or False.")
+        if mixing_time is not None:
+            if forgetting_time is not None:
+                raise ValueError("mixing_time and forgetting_time say the same. Pass only one.")
+            forgetting_time = forgetting_from_mixing(mixing_time)
         if forgetting_time is not None:
             forgetting_time = check_at_least(forgetting_time, 1, "forgetting_time")
             stationary = True
@@ -70,8 +80,8 @@ class Declarations:
                 limits = ReturnRange(float(ends[0]), float(ends[1]), limits.rewards)
         if gamma == 1 and (stationary or concentrability):
             raise ValueError(
-                "stationary, forgetting_time and concentrability need gamma < 1. With gamma = 1, "
-                "leave them out and log complete episodes."
+                "stationary, mixing_time, forgetting_time and concentrability need gamma < 1. "
+                "With gamma = 1, leave them out and log complete episodes."
             )
         names = _names(claims, off_policy, concentrability is not None)
         return Declarations(
@@ -83,6 +93,7 @@ class Declarations:
             stationary=bool(stationary),
             horizon=None if horizon is None else check_count(horizon, "horizon"),
             forgetting_time=forgetting_time,
+            mixing_time=mixing_time,
             off_policy=off_policy,
             concentrability=concentrability,
             declared=(assumptions,) if isinstance(assumptions, str) else tuple(assumptions),
@@ -93,6 +104,13 @@ class Declarations:
         """``limits``, for code that runs only once a range is known."""
         assert self.limits is not None
         return self.limits
+
+    @property
+    def memory(self) -> tuple[str, float | None]:
+        """The option that says how soon long trajectories forget, and its value."""
+        if self.mixing_time is None:
+            return "forgetting_time", self.forgetting_time
+        return "mixing_time", self.mixing_time
 
     def tail(self, steps: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The range of the return that is still to come after an episode's first ``steps``."""
@@ -122,9 +140,11 @@ class Declarations:
         if not self.off_policy or self.forgetting_time is not None:
             lines[0] += ", and one Markov policy logged all the data"
         if self.forgetting_time is not None:
+            option, time = self.memory
             lines.append(
-                f"the trajectories are independent runs of a chain with forgetting time at most "
-                f"{self.forgetting_time:g}; first states mean its stationary distribution"
+                "the trajectories are independent runs, or separate parts of runs, of a chain with "
+                f"{option.replace('_', ' ')} at most {time:g}; first states mean its stationary "
+                "distribution"
             )
         else:
             units = "clusters" if clustered else "groups" if paired else "trajectories"

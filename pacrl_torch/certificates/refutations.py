@@ -81,10 +81,12 @@ def not_covered(
     *,
     gamma: float,
     concentrability: float,
+    untimed: Callable[[Tensor], Tensor] = lambda states: states,
 ) -> str | None:
     """Concentrability C means d ≤ Cμ, for the target's occupancy d and the visited distribution μ.
 
     Each test is of some f ≥ 0 for which the logs bound E_d f from below and E_μ f from above.
+    ``untimed`` turns the states that the policy reads into those that were surveyed.
     """
     wanted = max(100 * concentrability / (1 - gamma), 1000) / survey.units
     sums, peaks = np.zeros((2, 1)), np.zeros(1)
@@ -97,7 +99,8 @@ def not_covered(
         part = episodes.select(
             torch.from_numpy(kept if len(kept) else chosen[:1]).to(episodes.starts)
         )
-        more, higher = _coverage_sums(survey, part, policy, gamma)
+        states = part.data.observations
+        more, higher = _coverage_sums(survey, part, untimed(states), policy(states), gamma)
         sums, peaks = sums + more * (len(kept) > 0), np.maximum(peaks, higher)
     (lower, visits), peaks = survey.gather(sums[None]).sum(0), survey.gather(peaks[None]).max(0)
     if lower[0] == 0:
@@ -117,7 +120,7 @@ def not_covered(
 
 
 def _coverage_sums(
-    survey: Survey, episodes: Episodes, policy: Callable[[Tensor], Tensor], gamma: float
+    survey: Survey, episodes: Episodes, states: Tensor, probabilities: Tensor, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """(2, tests) the sums of lower bounds on E_d f, and of f over rows; and each f's largest value.
 
@@ -125,7 +128,7 @@ def _coverage_sums(
     """
     data = episodes.data
     assert data.actions is not None
-    odds = policy(data.observations).cpu().numpy()
+    odds = probabilities.cpu().numpy()
     actions = data.actions.cpu().numpy().reshape(-1, 1).astype(np.int64)
     choices = np.arange(odds.shape[1])
     taken = actions == choices
@@ -143,7 +146,7 @@ def _coverage_sums(
     before -= before[episodes.starts[episodes.owner].cpu().numpy()]
     near = np.flatnonzero(before > -12)
     flows = ((1 - gamma) * np.exp(before[near, None]) * odds[near]).ravel()
-    keys, points = state_keys(data.observations), as_points(data.observations)
+    keys, points = state_keys(states), as_points(states)
     grids = [keys * 0, keys >> (63 - _CELL_BITS), *survey.partitions(points, finest=_CELL_BITS)]
     size, known = len(choices) << _CELL_BITS, taken.any(1)
     for cells in grids:

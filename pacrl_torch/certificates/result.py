@@ -1,6 +1,8 @@
 """A value function with its certificate, and the functions that read saved ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from ..data.checks import as_numbers
 from ..data.clock import Clock
+from ..data.fingerprint import Fingerprint, distinct
 from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
 from ..features.saveable import Saveable
@@ -22,6 +25,7 @@ from .certificate import Certificate
 from .sample import Sample
 
 Function = Callable[[Tensor], Any]
+_CONSULTED: ContextVar[list["Result"] | None] = ContextVar("consulted", default=None)
 
 
 @dataclass(repr=False, eq=False)
@@ -39,6 +43,7 @@ class Result(Saveable, name="result"):
         lambda_curve: (2, points) λ and the first fold's plug-in loss, if steps were reported.
         probe: a few logged observations, on which a saved file records your callables' outputs.
         clock: of a task with a finite horizon.
+        fingerprints: of all the data that the function was fitted to, through its priors too.
     """
 
     function: ValueFunction
@@ -52,9 +57,17 @@ class Result(Saveable, name="result"):
     lambda_curve: Tensor | None = None
     probe: Tensor | None = None
     clock: Clock | None = None
+    fingerprints: tuple[Fingerprint, ...] = ()
+
+    def __post_init__(self) -> None:
+        carried = () if self.posterior is None else self.posterior.fingerprints
+        self.fingerprints = distinct((*carried, *self.fingerprints))
+        if self.posterior is not None:  # it travels alone, as a prior
+            self.posterior.vocabulary = self.vocabulary
+            self.posterior.fingerprints = self.fingerprints
 
     def arguments(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return dict(vars(self)) | ({} if self.posterior is None else {"fingerprints": ()})
 
     @torch.no_grad()
     def value(self, observations: Any, *, step: Any = 0) -> Tensor:
@@ -77,7 +90,7 @@ class Result(Saveable, name="result"):
             raise ValueError("A given function has no weights to carry over. Use evaluate.")
         if std is None:
             return self.posterior
-        return GaussianPrior(self.posterior.mean, std=std, features=self.posterior.features)
+        return GaussianPrior(**self.posterior.arguments() | {"std": std, "covariance": None})
 
     def save(self, path: FilePath) -> None:
         """Write one file atomically; `load_result` reads it."""
@@ -116,6 +129,8 @@ class Result(Saveable, name="result"):
         return self.clock.attach(states, steps)
 
     def _states(self, observations: Any) -> Tensor:
+        if (consulted := _CONSULTED.get()) is not None:
+            consulted.append(self)
         coded = isinstance(observations, Tensor) or (
             isinstance(observations, np.ndarray) and observations.dtype.kind in "iuf"
         )
@@ -150,6 +165,17 @@ def result_of(
         clock=sample.clock,
         **more,
     )
+
+
+@contextmanager
+def consulted_results() -> Iterator[list[Result]]:
+    """Collect the results whose values are asked for, as by a user's function that wraps one."""
+    results: list[Result] = []
+    token = _CONSULTED.set(results)
+    try:
+        yield results
+    finally:
+        _CONSULTED.reset(token)
 
 
 def load_result(

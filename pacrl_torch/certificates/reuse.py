@@ -1,11 +1,34 @@
 """Whether the data that is to be certified also made a prior, a function or features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
-from ..data.fingerprint import Fingerprint
+from torch import nn
+
+from ..data.fingerprint import Fingerprint, distinct
 from ..data.keys import align
+from ..models.prior import GaussianPrior
 from .evidence import DECISIVE, pooled, spike, too_equal
+from .result import Result
+
+_TRAINED_ON: WeakKeyDictionary[nn.Module, tuple[Fingerprint, ...]] = WeakKeyDictionary()
+
+
+def note_training(modules: Iterable[nn.Module], fingerprint: Fingerprint) -> None:
+    """Remember, for as long as they exist, that gradients from these data reached the modules."""
+    for module in modules:
+        known = _TRAINED_ON.get(module, ())
+        if fingerprint not in known and any(p.requires_grad for p in module.parameters(False)):
+            _TRAINED_ON[module] = (*known, fingerprint)
+
+
+def fingerprints_of(results: Iterable[Result], *things: object) -> tuple[Fingerprint, ...]:
+    """Of the data that made ``results``, and any priors, posteriors or networks in ``things``."""
+    found = [fingerprint for result in results for fingerprint in result.fingerprints]
+    for part in (m for thing in things if isinstance(thing, nn.Module) for m in thing.modules()):
+        found += part.fingerprints if isinstance(part, GaussianPrior) else _TRAINED_ON.get(part, ())
+    return distinct(found)
 
 
 def used_before(fresh: Fingerprint, used: Sequence[Fingerprint]) -> str | None:

@@ -17,6 +17,7 @@ from ..data.splits import BLOCKS, blocks
 from ..data.transitions import Transitions
 from .declarations import Declarations
 from .horizon import HORIZONS, tail_costs
+from .survey import Survey, take_survey
 from .targets import Targets
 
 SAMPLE_ENTRIES = 2**19
@@ -55,6 +56,7 @@ class Sample:
         first: any episodes of the data, which show its shapes and how its units were found.
         lost: ids for the episodes that may have begun but left no trace; they count as worst.
         dropped: whether truncated episodes lost their last step.
+        logged: like ``batches``, but all the data as the user gave it, even in a fold.
         windows: for long trajectories, the stretches that are bet on, numbered in time order.
         drift: how far a unit's distribution may be from the one that is claimed.
         spent: the part of δ that the split itself costs.
@@ -68,6 +70,7 @@ class Sample:
     lost: Tensor
     dropped: bool
     clock: Clock | None
+    logged: Callable[[], Iterable[Episodes]]
     windows: list[Episodes] | None = None
     drift: float = 0.0
     spent: float = 0.0
@@ -87,16 +90,19 @@ class Sample:
         clock = None if steps is None else Clock.of(steps, batch.observations)
 
         def read(batch: Transitions) -> Episodes:
-            episodes = find_episodes(batch.to(device))
+            return find_episodes(batch.to(device))
+
+        def timed(episodes: Episodes) -> Episodes:
             return episodes if clock is None else clock.timed(episodes)
 
-        first = read(batch)
+        first = timed(plain := read(batch))
         whole = first if isinstance(data, Transitions) else None
         here = [source.lost_episodes + first.ambiguous, source.last_steps_dropped]
         lost, dropped = source.total(batch.rewards.new_tensor(here)).tolist()
         ids = torch.arange(int(lost), device=batch.rewards.device) - 2**62
-        batches = (lambda: map(read, source)) if whole is None else lambda: [first]
-        return Sample(declared, source, batches, whole, first, ids, bool(dropped), clock)
+        logged = (lambda: map(read, source)) if whole is None else lambda: [plain]
+        batches = (lambda: map(timed, logged())) if whole is None else lambda: [first]
+        return Sample(declared, source, batches, whole, first, ids, bool(dropped), clock, logged)
 
     @property
     def device(self) -> torch.device:
@@ -141,6 +147,11 @@ class Sample:
         return Census(
             units + lost, episodes_seen + lost, terminated, rows, int(longest), counts[4:]
         )
+
+    @cached_property
+    def survey(self) -> Survey:
+        """What the checks read of the ``logged`` data, and its fingerprint."""
+        return take_survey(self.logged(), self.source)
 
     def targets(self, horizon: int | None) -> Iterator[Targets]:
         """The first window of each of this process's episodes, a batch at a time."""

@@ -1,7 +1,6 @@
 """Certify a function that was made without these data, such as a critic trained elsewhere."""
 
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
@@ -10,11 +9,13 @@ from torch import Tensor
 from ..certificates.certifier import certificate, refusal
 from ..certificates.declarations import Declarations
 from ..certificates.held_out import HeldOut, Outcome
-from ..certificates.result import Result, result_of
+from ..certificates.result import Result, consulted_results, result_of
+from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import call_on, frozen
+from ..features.renamed import SAME_NAMES
 from ..models.policy import TargetPolicy
 from ..models.value import GivenValue
 from .folds import folds
@@ -34,6 +35,7 @@ def certify(
     horizon: int | None = None,
     finite_horizon: int | None = None,
     forgetting_time: float | None = None,
+    mixing_time: float | None = None,
     policy: Callable[[Tensor], Any] | None = None,
     concentrability: float | None = None,
     claims: Sequence[str] | None = None,
@@ -54,6 +56,7 @@ def certify(
         horizon=horizon,
         finite_horizon=finite_horizon,
         forgetting_time=forgetting_time,
+        mixing_time=mixing_time,
         off_policy=policy is not None,
         concentrability=concentrability,
         claims=claims,
@@ -64,23 +67,20 @@ def certify(
     sample = Sample.of(data, asked, device)
     pilot, rest = folds(sample, seed=seed, pilot=True)
     check_together(sample, [pilot, rest])
-    source = value_function.__self__ if isinstance(value_function, MethodType) else None
-    if isinstance(source, Result) and source.vocabulary not in (None, sample.source.vocabulary):
-        raise ValueError(
-            "The result and the data code their text states differently. Load both files with "
-            "the same text={column: [names]}."
-        )
-    value_function, target, actions = (
-        frozen(value_function, sample.probe, "value_function"),
-        None,
-        None,
-    )
-    if policy is not None:
-        actions = call_on(value_function, sample.probe[:2]).shape[1:].numel()
-        target = TargetPolicy(frozen(policy, sample.probe, "policy"), actions, sample.clock)
-    function = GivenValue(value_function, asked.limits, actions, sample.clock)
-    if (stated := refusal(sample)) is None:
+    target, actions = None, None
+    with consulted_results() as sources:
+        fixed = frozen(value_function, sample.probe, "value_function")
+        if any(source.vocabulary not in (None, sample.source.vocabulary) for source in sources):
+            raise ValueError(
+                f"The result and the data code their text states differently. {SAME_NAMES}"
+            )
+        if policy is not None:
+            actions = call_on(fixed, sample.probe[:2]).shape[1:].numel()
+            target = TargetPolicy(frozen(policy, sample.probe, "policy"), actions, sample.clock)
+    used = fingerprints_of(sources, value_function, policy)
+    function = GivenValue(fixed, asked.limits, actions, sample.clock)
+    if (stated := refusal(sample, [pilot, rest], used, target)) is None:
         held = HeldOut(rest, pilot)
         outcome = held.test(function, target) if held.units else Outcome(held, function)
         _, stated = certificate([outcome], fixed="the function", others=[HeldOut(pilot, pilot)])
-    return result_of(sample, function, stated, policy=target)
+    return result_of(sample, function, stated, policy=target, fingerprints=used)

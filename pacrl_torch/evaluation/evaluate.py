@@ -8,7 +8,8 @@ import torch
 from ..certificates.certifier import certificate, refusal
 from ..certificates.declarations import Declarations
 from ..certificates.held_out import HeldOut, Outcome
-from ..certificates.result import Result, result_of
+from ..certificates.result import Result, consulted_results, result_of
+from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
@@ -37,6 +38,7 @@ def evaluate(
     horizon: int | None = None,
     finite_horizon: int | None = None,
     forgetting_time: float | None = None,
+    mixing_time: float | None = None,
     policy: Function | None = None,
     concentrability: float | None = None,
     claims: Sequence[str] | None = None,
@@ -69,6 +71,8 @@ def evaluate(
             depend on the step, and ``reward_range`` bounds the return even at gamma = 1.
         forgetting_time: declares τ for long trajectories, and certifies under their stationary
             distribution.
+        mixing_time: declares the same in steps: after this many, from any state, the total
+            variation from the stationary distribution is at most 1/4.
         policy: a target policy, from observations to (n, actions) probabilities or (n,) actions.
             Q^π is fitted, and its Bellman residual is certified.
         concentrability: declares C, which turns that residual into a value error.
@@ -92,6 +96,7 @@ def evaluate(
         horizon=horizon,
         finite_horizon=finite_horizon,
         forgetting_time=forgetting_time,
+        mixing_time=mixing_time,
         off_policy=policy is not None,
         concentrability=concentrability,
         claims=claims,
@@ -100,7 +105,9 @@ def evaluate(
     sample = Sample.of(data, asked, device)
     halves = folds(sample, seed=seed)
     check_together(sample, halves)
-    ingredients = Ingredients(sample, features, prior, policy)
+    with consulted_results() as sources:
+        ingredients = Ingredients(sample, features, prior, policy)
+    used = fingerprints_of(sources, features, policy, *ingredients.priors)
     schedule = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "seed": seed}
     stages, fixed = Stages(ingredients, structure, posterior, schedule), "the features, the prior"
 
@@ -108,7 +115,7 @@ def evaluate(
         return on_step and (lambda scalars: on_step({"fold": fold, **scalars}))
 
     function: ValueFunction
-    stated, outcomes = refusal(sample), []
+    stated, outcomes = refusal(sample, halves, used, ingredients.policy), []
     tests = [] if stated else [HeldOut(halves[1], halves[0]), HeldOut(halves[0], halves[1])]
     if stated is None and _enough_units(halves):
         fits = []
@@ -136,6 +143,7 @@ def evaluate(
         posterior=pooled_posterior(fits, outcomes if len(fits) > 1 else ()),
         policy=ingredients.policy,
         lambda_curve=curve,
+        fingerprints=(*used, sample.survey.fingerprint),
     )
 
 

@@ -43,12 +43,13 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
     """Long trajectories that forget their past: the folds are their earlier and later parts.
 
     The units are windows in time order, each after a gap. A longer gap parts the two folds.
+    If there are several trajectories, each begins with such a gap, since it may continue another.
     """
     declared, whole = sample.declared, sample.whole
     assert declared.forgetting_time is not None
     if whole is None or whole.terminated.any() or whole.data.unit_ids is not whole.data.episode_ids:
         raise ValueError(
-            "forgetting_time is for trajectories in memory that never terminate and have no "
+            f"{declared.memory[0]} is for trajectories in memory that never terminate and have no "
             "group_ids or cluster_ids. Leave it out to treat each episode as an independent unit."
         )
     confidence = (2 - pilot) * math.log(1 / min(declared.deltas.values()))
@@ -57,10 +58,12 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
     )
     quarterings = math.ceil(math.log(100 * len(whole) / declared.delta, 4))
     junction = forgetting_gap(declared.forgetting_time, quarterings)
-    usable = (whole.lengths - junction).clamp(min=0)
+    junctions = min(len(whole), 2)
+    usable = (whole.lengths - junctions * junction).clamp(min=0)
     early = usable * PILOT_BLOCKS // BLOCKS if pilot else usable // 2
     # Columns are folds, so that flattening lists the stretches in time order.
-    starts = torch.stack([whole.starts, whole.starts + early + junction], 1)
+    begins = whole.starts + (junctions - 1) * junction
+    starts = torch.stack([begins, begins + early + junction], 1)
     lengths = torch.stack([early, usable - early], 1)
     stride = spacing.gap + spacing.horizon
     counts = (lengths // stride).flatten()
@@ -85,7 +88,7 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
             dropped=False,
             windows=tested,
             drift=spacing.drift,
-            spent=len(whole) * 4.0**-quarterings,
+            spent=junctions * len(whole) * 4.0**-quarterings,
         )
 
     return [part(0), part(1)]

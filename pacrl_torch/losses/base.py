@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..certificates.declarations import Declarations
+from ..certificates.reuse import note_training
 from ..certificates.sample import Sample, check_together
 from ..data.checks import check_count
 from ..data.ranges import ReturnRange
@@ -17,7 +18,7 @@ from ..features.base import as_features
 from ..features.rows import DenseRows
 from ..features.timed import with_clock
 from ..models.base import Gaussian, Snapshot
-from ..models.prior import GaussianPrior, Posterior, prior_for
+from ..models.prior import GaussianPrior, Posterior, by_name, prior_for
 from ..models.unit_interval import UnitInterval
 
 Terms = dict[str, Tensor]
@@ -98,6 +99,7 @@ class BoundLoss(nn.Module):
         sample, self.declared = self.sample, self.sample.declared
         if not own:
             check_together(sample, [sample])
+            features = by_name(features, priors, sample.source.vocabulary)
         self.features = with_clock(as_features(features, sample.probe), sample.clock)
         self.priors: Any = nn.ModuleList(
             prior_for(self.features, p).to(sample.device) for p in priors
@@ -109,7 +111,7 @@ class BoundLoss(nn.Module):
         self._hides_network = (
             isinstance(probe, DenseRows) and probe.matrix.requires_grad
         ) and not self.features.trainable
-        self.was_trainable = self.trainable
+        self.was_trainable, self._direct = self.trainable, not own
 
     @property
     def prior(self) -> GaussianPrior:
@@ -154,6 +156,9 @@ class BoundLoss(nn.Module):
         """A checked posterior as it stands, in float64 on the loss's device."""
         if not isinstance(posterior, Gaussian):
             raise ValueError(f"Pass a posterior, not a {type(posterior).__name__}.")
+        if self._direct and torch.is_grad_enabled():
+            modules = [*posterior.modules(), *self.features.modules()]
+            note_training(modules, self.sample.survey.fingerprint)
         snapshot = Snapshot(posterior, self.device)
         if snapshot.size != self.features.size:
             raise ValueError(

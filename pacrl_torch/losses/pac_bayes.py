@@ -11,12 +11,14 @@ from torch.nn.functional import pad
 
 from ..bounds.betting import Bet, best_bound, place_bet
 from ..certificates.certifier import certificate
+from ..certificates.checks import objection
 from ..certificates.held_out import HeldOut, Outcome, Predicted
-from ..certificates.result import Result, result_of
+from ..certificates.result import Result, consulted_results, result_of
+from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample
 from ..certificates.targets import Targets
 from ..data.transitions import Transitions
-from ..features.base import FeatureMap, frozen, require_fixed
+from ..features.base import FeatureMap, evaluation_copy, frozen, require_fixed
 from ..features.rows import Rows
 from ..models.base import Gaussian
 from ..models.clipped import Clipped, clipped_normal
@@ -82,13 +84,21 @@ class PACBayesLoss(BoundLoss):
     ) -> None:
         if not isinstance(data, Transitions | Sample):
             raise ValueError(f"data is a {type(data).__name__}. Pass Transitions.")
-        super().__init__(data, features, [as_prior(prior)], **options)
+        with consulted_results() as sources:
+            super().__init__(data, features, [as_prior(prior)], **options)
         sample = self.sample
         self.required_limits()
         if sample.first.unknown:
             raise ValueError(f"The bound counts independent units, but {sample.first.unknown}.")
         if not isinstance(pilot, Sample | None):
             pilot = Sample.of(pilot, self.declared, sample.device)
+        self._used = fingerprints_of(sources, prior, features)
+        if self._direct:  # `evaluate` has checked the folds that it passes
+            self._used += () if pilot is None else (pilot.survey.fingerprint,)
+            if reason := objection(sample, [sample], self._used):
+                raise ValueError(f"The bound proves nothing here: {reason}.")
+        if self._direct and not self.trainable:
+            self._outputs = self._feature_outputs()
         self.held_out = HeldOut(sample, pilot)
         self.horizon = self.held_out.horizon
         self._cut = (
@@ -163,7 +173,7 @@ class PACBayesLoss(BoundLoss):
     @torch.no_grad()
     def certify(self, posterior: Gaussian) -> Result:
         """The function E_μ[clip V], with this loss on all the units as its ``value_error``."""
-        self._encoded = None  # other weights may have been loaded into the features since
+        self._encoded = None  # the features may have been in training mode
         outcome = self.outcome(posterior)
         function, stated = certificate([outcome], fixed="the features, the prior")
         assert isinstance(function, PosteriorValue)
@@ -174,6 +184,11 @@ class PACBayesLoss(BoundLoss):
             stated,
             prior_weights=() if trust is None else (trust().item(),),
             posterior=as_prior(self.snapshot(posterior), features=function.features),
+            fingerprints=(
+                *self._used,
+                *fingerprints_of((), posterior),
+                self.sample.survey.fingerprint,
+            ),
         )
 
     def _bet(self, sums: Tensor, kl: Tensor | float) -> Bet:
@@ -256,4 +271,19 @@ class PACBayesLoss(BoundLoss):
             )
         states = self.sample.first.data.observations[:8].to(self.device)
         require_fixed(self.features, states, "features")  # as they are, not in evaluation mode
+        if self._direct:
+            now, then = self._feature_outputs(), self._outputs
+            if (now - then).abs().max() > 1e-5 * then.abs().max():
+                raise ValueError(
+                    "The features have changed since this loss was built, so they may have been "
+                    "trained on these data. Train them on other data, and then build a new loss."
+                )
         return frozen(self.features, states, "features")
+
+    @torch.no_grad()
+    def _feature_outputs(self) -> Tensor:
+        """A mixture of all the features, at some of the logged states."""
+        states = self.sample.first.data.observations
+        mixture = torch.arange(self.features.size, device=self.device).double().cos()
+        spread = states[:: max(len(states) // 256, 1)].to(self.device)
+        return evaluation_copy(self.features).values(spread, mixture).cpu()

@@ -205,11 +205,14 @@ def by_name(features: Any, priors: Sequence[GaussianPrior], given: Vocabulary | 
 
     A file that lacks a state numbers the later ones differently.
     """
-    known = {_coding(prior) for prior in priors}
+    known = {_coding(prior) for prior in priors if isinstance(prior, GaussianPrior)}
     if given is None or known <= {None}:
         return features
     if isinstance(features, StateAction):
         return StateAction(by_name(features.features, priors, given), features.actions)
+    if isinstance(features, TimedFeatures):
+        inner = by_name(features.features, priors, given)
+        return TimedFeatures(inner, features.clock, features.knots)
     plain = features.features if isinstance(features, Renamed) else features
     if known <= {None, given}:
         return plain
@@ -222,7 +225,8 @@ def by_name(features: Any, priors: Sequence[GaussianPrior], given: Vocabulary | 
 def _coding(prior: GaussianPrior) -> Vocabulary | None:
     """The coding that the prior's weights follow."""
     features = prior.features
-    features = features.features if isinstance(features, StateAction) else features
+    while isinstance(features, StateAction | TimedFeatures):
+        features = features.features
     return features.known if isinstance(features, Renamed) else prior.vocabulary
 
 

@@ -18,6 +18,7 @@ from pacrl_torch.losses import expected_losses
 from studies.audit import command, worlds
 from studies.audit.cases import all_cases
 from studies.audit.coverage import Coverage, measure_coverage
+from studies.audit.trial import certified
 
 CASES = all_cases()
 
@@ -27,7 +28,9 @@ def test_certificates_cover_the_truth(name):
     case = CASES[name]
     found = measure_coverage(case, range(6 if case.method == "certify" else 3))
     assert not found.broken
-    assert found.issued == (0 if case.kind == "unknown units" else found.trials)
+    assert found.issued == (0 if case.flaw else found.trials)
+    if case.flaw and case.method != "PACBayesLoss":
+        assert case.flaw in certified(case, 0).certificate.reason
 
 
 def rewrite_episodes(patch, change):
@@ -218,7 +221,7 @@ def test_miss_rates_get_exact_intervals():
 def test_the_command_prints_a_row_and_fails_on_a_broken_certificate(capsys, monkeypatch):
     arguments = ["coverage", "late_given", "--trials", "5"]
     command.main(arguments)
-    assert "| late rewards | certify | 0 of 5 |" in capsys.readouterr().out
+    assert "| late rewards | certify | 0 | 0 of 5 |" in capsys.readouterr().out
     stop_at_truncations(monkeypatch)
     with pytest.raises(SystemExit, match="significantly above"):
         command.main(arguments)
