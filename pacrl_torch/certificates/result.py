@@ -90,7 +90,8 @@ class Result(Saveable, name="result"):
             raise ValueError("A given function has no weights to carry over. Use evaluate.")
         if std is None:
             return self.posterior
-        return GaussianPrior(**self.posterior.arguments() | {"std": std, "covariance": None})
+        spread: dict[str, Any] = {"std": std, "covariance": None}
+        return GaussianPrior(**self.posterior.arguments() | spread)
 
     def save(self, path: FilePath) -> None:
         """Write one file atomically; `load_result` reads it."""

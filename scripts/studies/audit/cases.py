@@ -171,9 +171,11 @@ def _pac_bayes() -> dict[str, Case]:
     }
 
 
-def _given(kind: str, setting: str, world: FiniteMDP, *size: Any, **others: Any) -> Case:
+def _given(
+    kind: str, setting: str, world: FiniteMDP, units: int, length: int | None, **others: Any
+) -> Case:
     """`certify` of the true values, whose interval for the policy's value is the claim at risk."""
-    return Case(kind, setting, "certify", world, *size, belief=world.values, **others)
+    return Case(kind, setting, "certify", world, units, length, world.values, **others)
 
 
 def _natural_repeats() -> dict[str, Case]:

@@ -84,7 +84,8 @@ def coin_flips(size: int) -> FiniteMDP:
 
 def fork() -> FiniteMDP:
     """The first step leads, as a coin falls, to a state that always pays 1 or one that pays 0."""
-    return FiniteMDP([[0, 0.5, 0.5], [0, 1, 0], [0, 0, 1]], [0, 1, 0], gamma=GAMMA, first=[1, 0, 0])
+    moves = np.array([[0, 0.5, 0.5], [0, 1, 0], [0, 0, 1]])
+    return FiniteMDP(moves, [0, 1, 0], gamma=GAMMA, first=[1, 0, 0])
 
 
 def third_action(rarity: float) -> FiniteMDP:
