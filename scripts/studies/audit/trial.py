@@ -71,8 +71,8 @@ def run_trial(case: Case, seed: int, *, delta: float = 0.05) -> dict[str, Verdic
     """A verdict on each claim that the certificate states; none if it was refused."""
     try:
         result, world = certified(case, seed, delta), case.world
-    except ValueError as error:  # a loss cannot withhold its value, so it refuses the data
-        if case.method == "PACBayesLoss" and "proves nothing" in str(error):
+    except ValueError as error:  # a refusal by a loss, or by the check of resets, also withholds
+        if "proves nothing" in str(error) or "as_logged" in str(error):
             return {}
         raise
     judged = world if case.target is None else world.replace(policy=case.target, first=world.first)
