@@ -61,9 +61,10 @@ def double_sampled_variance(
     It is unbiased for Γ at first states. Each group counts once, however many rollouts it has.
     """
     second = (~episodes.leads).nonzero().squeeze(1)
-    if len(second) == 0:
+    if len(second) == 0 or episodes.data.cluster_ids is not None:
         raise ValueError(
-            "Double sampling needs two rollouts from one first state, marked by group_ids. "
+            "Double sampling needs two rollouts from one first state, marked by group_ids and "
+            "without cluster_ids. "
             'Sample them, or use variance="co_estimated".'
         )
     data, cut = episodes.data, windows(episodes, gamma=gamma, horizon=horizon)

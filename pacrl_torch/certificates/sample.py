@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..bellman.windows import check_returns
+from ..bellman.windows import check_returns, powers
 from ..data.clock import Clock
 from ..data.episodes import Episodes, find_episodes
 from ..data.hashing import hash_ids
@@ -36,13 +36,17 @@ class InMemory(TransitionStream):
 
 
 class Census(NamedTuple):
-    """Counts over all processes. Lost episodes are among the units and the episodes."""
+    """Counts over all processes. Lost episodes are among the units and the episodes.
+
+    ``tails`` sums the discount of what follows each episode's log.
+    """
 
     units: int
     episodes: int
     terminated: int
     rows: int
     longest: int
+    tails: float
     tail_costs: Tensor
 
 
@@ -136,7 +140,7 @@ class Sample:
     def census(self) -> Census:
         """Count the units; see also `check_together`."""
         declared, longest = self.declared, self.lost.new_ones(1)
-        counts = torch.zeros(5 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        counts = torch.zeros(6 + len(HORIZONS), dtype=torch.float64, device=self.device)
         for part in self.units():
             if declared.limits is not None and not isinstance(self.source, InMemory):
                 check_returns(part, declared.limits, declared.gamma)
@@ -145,7 +149,13 @@ class Sample:
         units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
         longest = self.source.gather(longest).max()
         return Census(
-            units + lost, episodes_seen + lost, terminated, rows, int(longest), counts[4:]
+            units + lost,
+            episodes_seen + lost,
+            terminated,
+            rows,
+            int(longest),
+            float(counts[4]),
+            counts[5:],
         )
 
     @cached_property
@@ -195,7 +205,8 @@ class Sample:
     def _count(self, episodes: Episodes) -> Tensor:
         ended, costs = episodes.terminated, tail_costs(episodes, self.declared.gamma)
         sizes = [int(episodes.leads.sum()), len(ended), int(ended.sum()), len(episodes.data)]
-        return torch.cat([costs.new_tensor(sizes), costs])
+        tails = powers(self.declared.gamma, episodes.lengths) @ (~ended).double()
+        return torch.cat([costs.new_tensor(sizes), tails[None], costs])
 
 
 def check_together(sample: Sample, parts: Sequence[Sample]) -> None:

@@ -117,22 +117,6 @@ class Episodes:
             )
         return (totals + lost * missing) / (sizes + missing)
 
-    def pieces(self, *, longest: int, rows: int) -> Iterator["Episodes"]:
-        """Cut episodes every ``longest`` steps, and yield the parts about ``rows`` rows at a time.
-
-        The parts do not depend on how the data was batched. Their ``units`` are hashes that differ
-        between the parts of one episode, which are not independent: use them for fitting only.
-        """
-        starts = (self.steps % longest == 0).nonzero().squeeze(1)
-        lengths = starts.diff(append=starts.new_tensor([len(self.data)]))
-        clusters = hash_ids(self.units[self.owner[starts]], self.steps[starts])
-        counts = (starts // rows).unique_consecutive(return_counts=True)[1].tolist()
-        firsts = [*starts[[0, *accumulate(counts[:-1])]].tolist(), len(self.data)]
-        parts = (part.split(counts) for part in (starts, lengths, clusters))
-        for (first, stop), begin, length, cluster in zip(pairwise(firsts), *parts, strict=True):
-            span = slice(first, stop)
-            yield Episodes(self.data[span], self.order[span], begin - first, length, cluster)
-
 
 def find_episodes(data: Transitions) -> Episodes:
     """Delimit episodes by their ids or, without ids, by the end flags."""

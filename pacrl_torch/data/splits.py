@@ -86,11 +86,13 @@ def hold_out(
     """Split by episode into rows to train candidates on and rows to select them with.
 
     Args:
-        data: The transitions. Fewer than 20 episodes are first cut into stretches.
+        data: The transitions. Fewer than 20 episodes are first cut into stretches, unless they
+            have ``cluster_ids``.
         fraction: The share of the episodes that is held out for selection.
         seed: Fixes the split.
     """
-    numbers = row_blocks(data)
+    clusters = data.cluster_ids
+    numbers = row_blocks(data) if clusters is None else clusters.unique(return_inverse=True)[1]
     count = int(numbers.max()) + 1
     if not 0 < fraction < 1 or count < 2:
         raise ValueError("hold_out needs a fraction between 0 and 1, and at least 2 transitions.")

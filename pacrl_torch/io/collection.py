@@ -82,7 +82,7 @@ def collect(
         act = _actor(policy, env.action_space, seed)
         steps = sorted(walk(env, act, episodes, max_steps, seed), key=itemgetter(0))
     columns = map(np.array, zip(*steps, strict=True))
-    return Transitions(**dict(zip(Step._fields, columns, strict=True)))
+    return Transitions(**dict(zip(Step._fields, columns, strict=True)), resets="as_logged")
 
 
 def make_environment(name: str, **options: Any) -> "Env":

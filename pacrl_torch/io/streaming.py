@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, distributed
 
 from ..data.checks import check_count
@@ -162,7 +162,7 @@ class ParquetStream(TransitionStream):
                 self._batches.append(self._folder / f"{len(self._batches)}.safetensors")
                 fields = {name: getattr(batch, name) for name in FIELDS + ANNOTATIONS}
                 present = {name: field for name, field in fields.items() if field is not None}
-                save_file(present, self._batches[-1])
+                self._batches[-1].write_bytes(save(present))  # a full disk is an OSError
                 self.vocabulary, self.action_vocabulary = batch.vocabulary, batch.action_vocabulary
                 self.lost_episodes += batch.lost_episodes
                 reports.append(batch.report)

@@ -20,12 +20,11 @@ from .sparse_equations import SparseEquations
 from .statistics import Policy, Statistics, gather_statistics
 
 STRUCTURES = ("auto", "smooth", "sparse", "independent")
-# Each scale's logarithm has a normal prior. Its centre is a share of the variance that values would
-# have if every reward lasted for the whole horizon.
-USUAL_SCALE, USUAL_BIAS, SCALE_SPREAD = 5e-3, 1e-4, 4.0
+# Each scale's logarithm has a prior. Its centre is a share of the variance that values would have if
+# every reward lasted for the whole horizon. It is wide below, so that a useless shape can vanish.
+USUAL_SCALE, SPREAD_ABOVE, SPREAD_BELOW = 1e-3, 4.0, 20.0
 DISTRUST = 3.0  # nats that it costs to drop the priors altogether
-SHARED_NOISE = 2.0  # returns repeat the temporal differences' noise, so they count half
-FLOOR = 0.0
+SURPRISES = 3.0  # unseen rows whose residual is as large as the spread of a prior's values
 
 
 class PlugInLoss(BoundLoss):
@@ -171,9 +170,9 @@ class PlugInLoss(BoundLoss):
     def _own(self) -> Tensor:
         logs = torch.cat([self.log_scales, self.log_variances, self.share_logits]).to(self.device)
         noises = self._log_noises()
-        cost = (logs / SCALE_SPREAD).square().sum() / 2 + self._freedom @ (
-            noises + (-noises).expm1()
-        )
+        cost = (
+            logs / torch.where(logs > 0, SPREAD_ABOVE, SPREAD_BELOW)
+        ).square().sum() / 2 + self._freedom @ (noises + (-noises).expm1())
         return cost + DISTRUST * (1 - self.lam) * bool(self.priors)
 
     def _log_noises(self) -> Tensor:
@@ -231,8 +230,9 @@ class PlugInLoss(BoundLoss):
         # The floors lie just above the rounding error of the moments.
         size = steps.y_y / steps.count + sum(map(equations.energy, self._means.T))
         variance = steps.squared_error(constant).clamp(min=0) + 1e-12 * size + 1e-100
-        shares = [USUAL_SCALE] * equations.shapes + [USUAL_BIAS] * equations.biases
-        self._units = variance * horizon**2 * variance.new_tensor(shares)
+        self._units = (USUAL_SCALE * variance * horizon**2).repeat(
+            equations.shapes + equations.biases
+        )
         kinds = range(len(equations.moments))
         lengths = [
             min(steps.count / each.count, max(float(horizon) / 2, 1)) for each in equations.moments
@@ -241,12 +241,14 @@ class PlugInLoss(BoundLoss):
         centre = constant + sum(departures) / max(2 * len(departures), 1)
         pilot = equations.condition(centre, self._units, 0 * one, noises)[1].mean
         squares, freedom = zip(*(equations.unexplained(k, pilot) for k in kinds), strict=True)
-        self._noises = variance.new_empty(len(kinds))
-        for kind in kinds:  # one more row, for a fit that leaves no residual
-            extra = self._noises[0] * lengths[kind] if kind else variance
-            if FLOOR and departures:
-                m = self.priors[0].mean
-                extra = extra + FLOOR * equations.energy(m - one * (m @ steps.phi) / steps.count)
-            self._noises[kind] = (squares[kind] + extra) / (freedom[kind] + 1) * SHARED_NOISE**kind
-        self._noises += 1e-12 * size
+        # A fit may leave no residual, and a small sample may lack the events that a prior expects.
+        flat = (prior.mean.to(self.device) for prior in self.priors)
+        spreads = [equations.energy(mean - one * (mean @ steps.phi) / steps.count) for mean in flat]
+        surprise = SURPRISES * min(spreads, default=0.0)
+        levels = [(squares[0] + variance + surprise) / (freedom[0] + 1)]
+        for kind in kinds[1:]:
+            levels.append(
+                (squares[kind] + levels[0] * lengths[kind] + surprise) / (freedom[kind] + 1)
+            )
+        self._noises = torch.stack(levels) + 1e-12 * size
         self._freedom = variance.new_tensor(freedom) / 2 + 0.5

@@ -18,6 +18,7 @@ from ..features.discrete import StateAction
 from ..features.rows import Rows
 
 MAX_KERNEL_FEATURES = 2048  # more sparse features than this are fitted without d × d matrices
+MOST_TAIL = 0.25  # of the mean discount at the end of the log, for returns to be fitted
 MAX_LOCATED = 64  # coordinates of an observation that are used to locate a callable's features
 
 Policy = Callable[[Tensor], Tensor]
@@ -27,7 +28,7 @@ class Statistics(NamedTuple):
     """All that the fit knows of the data.
 
     Attributes:
-        moments: of every step's temporal difference; then, if episodes have several steps, of the
+        moments: of every step's temporal difference; then, if the log holds most of them, of the
             returns from first states to the end of the log.
         sizes: (d,) the usual magnitude of each feature where it is not 0.
         centres: (d, k) where each feature lies; located from the data for a user's callable.
@@ -45,7 +46,10 @@ def gather_statistics(
     centres, gamma = features.centres, sample.declared.gamma
     sparse = features.sparse and features.size > MAX_KERNEL_FEATURES
     opaque = centres is None and features.roughness is None and not sparse
-    returns_too = policy is None and gamma > 0
+    census = sample.census
+    # Returns add little to temporal differences unless they hold several steps and little tail.
+    long = census.rows > 1.5 * census.episodes and census.tails < MOST_TAIL * census.episodes
+    returns_too = policy is None and gamma > 0 and (long or sample.windows is not None)
     sums: dict[str, Tensor] = {}
 
     def add(name: str, part: Tensor) -> None:
@@ -59,7 +63,6 @@ def gather_statistics(
 
     for episodes, counted in _batches(sample):  # noqa: B007 (add reads it)
         data = episodes.data
-        add("episodes", data.rewards.new_tensor(len(episodes)))
         for first, last, returns, discounts in _blocks(episodes, features, gamma, horizon):
             states, following = data.observations[first], data.next_observations[last]
             if policy is None:
@@ -77,12 +80,10 @@ def gather_statistics(
             ends, targets = features.encode(data.next_observations[cut[1]]), cut[2:]
             add_moments(1, rows, ends, *targets)
     sums = {name: _total(sample.source, part) for name, part in sums.items()}
-    # One-step episodes have no return besides their temporal difference.
-    kinds = 1 + (returns_too and bool(sums["0 count"] > 1.5 * sums["episodes"]))
     names = [each.name for each in fields(Moments)[1:]]
     moments = [
         Moments(int(sums[f"{kind} count"]), *(sums[f"{kind} {name}"] for name in names))
-        for kind in range(kinds)
+        for kind in range(1 + returns_too)
     ]
     if opaque:
         return Statistics(moments, *_locate(sums["places"]))

@@ -1,13 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pacrl_torch.losses.minimise import minimise
 
-from pacrl_torch.bellman.windows import Windows
 from pacrl_torch.bounds import betting
 from pacrl_torch.certificates import unit_losses
 from pacrl_torch.data.ranges import ReturnRange
@@ -25,13 +24,16 @@ def double(*values):
 def test_power_sums_bound_the_lost_wealth(losses):
     stakes = betting.stake_ladder(torch.device("cpu"))
     exact = -(-stakes[:, None] * double(*losses)).log1p().sum(1)
-    assert (betting.wealth_lost(betting.power_sums(double(*losses)), stakes) >= exact - 1e-12).all()
+    assert (
+        betting.wealth_lost(betting.powers(double(*losses)).sum(0), stakes) >= exact - 1e-12
+    ).all()
 
 
 @quick
 @given(UNIT, UNIT, st.floats(-0.2, 1), st.floats(0.25, 0.99))
 def test_the_stationary_loss_is_the_maximum_that_it_claims(value, end, reward, decay):
-    cut = Windows(None, None, double(reward), double(decay), torch.tensor([True]))
+    cut = SimpleNamespace(returns=double(reward), discounts=double(decay), complete=True)
+    cut.possible = double(reward, reward + decay).clamp(0, 1)[None]
     loss = unit_losses.stationary_loss(double(value), double(end), cut, ReturnRange(0, 1), decay)
     tails = np.linspace(max(0, -reward / decay), min(1, (1 - reward) / decay), 4001)
     wanted = ((value - reward - decay * tails) ** 2 - decay * (end - tails) ** 2).max()
@@ -46,15 +48,28 @@ def test_paired_losses_take_the_worst_corners_within_each_group():
 
 
 @pytest.mark.parametrize(("rate", "count"), [(0.0, 1000), (0.002, 10_000), (0.3, 100_000)])
-def test_descent_reaches_the_bound_of_the_best_stake(rate, count):
+def test_the_stakes_posterior_nears_the_best_stake_and_beats_any_other(rate, count):
     sums, confidence = count * double(1, rate, rate, rate), math.log(20)
-    prior = betting.stake_prior(sums, sums[0], confidence)
-    bet, path = betting.Bet(sums, prior[None], confidence), []
-    bound = float(bet(bet.descend(lambda value, _: path.append(float(value)))))
+    prior = betting.stake_prior(sums, count, confidence)
+    bound = float(betting.place_bet(sums, prior, confidence).bound())
     best = betting.best_bound(sums, confidence)
     assert best <= bound <= rate + 1.15 * (best - rate)
-    assert path == sorted(path, reverse=True)
-    assert path[-1] < path[0]
+    stakes = betting.stake_ladder(sums.device)
+    lost = betting.wealth_lost(sums, stakes)
+    for worth in torch.logspace(0, 5, 200):
+        logs = (prior - lost + worth * stakes).log_softmax(0)
+        cost = logs.exp() @ (lost + logs - prior) + confidence
+        assert bound <= -math.expm1(-cost / count) / (logs.exp() @ stakes) * (1 + 1e-6)
+
+
+@quick
+@given(st.floats(-1, 1), st.lists(st.floats(-1, 1), min_size=1, max_size=6))
+def test_powers_bound_the_mean_lost_wealth_of_a_random_loss(loss, changes):
+    stakes, changes = betting.stake_ladder(torch.device("cpu")), double(*changes)
+    exact = -(-stakes[:, None] * (loss + changes).clamp(max=1)).log1p().mean(1)
+    rise, swing = changes.mean()[None], changes.square().mean().sqrt()[None]
+    sums = betting.powers(double(loss), rise, swing).sum(0)
+    assert (betting.wealth_lost(sums, stakes) >= exact - 1e-9).all()
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.5])
@@ -68,12 +83,3 @@ def test_the_mean_interval_covers_and_beats_empirical_bernstein(rate):
     log = math.log(4 / 0.1)
     assert misses <= 20
     assert high - low < 2 * (math.sqrt(2 * draws.var() * log / count) + 7 * log / (3 * (count - 1)))
-
-
-@pytest.mark.parametrize(("upper", "wanted"), [(5.0, [1, 1]), (0.5, [0.5, 0.25])])
-def test_minimise_solves_rosenbrock_within_a_box(upper, wanted):
-    def valley(at):
-        return (1 - at[0]) ** 2 + 10 * (at[1] - at[0] ** 2) ** 2
-
-    found = minimise(valley, double(-1, 1), double(-5, -5), double(upper, 5), steps=100)
-    assert found.point.tolist() == pytest.approx(wanted, abs=1e-4)

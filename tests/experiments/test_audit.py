@@ -8,13 +8,14 @@ import torch
 
 import pacrl_torch as pacrl
 from pacrl_torch.bellman.windows import windows
-from pacrl_torch.bounds.betting import power_sums
-from pacrl_torch.certificates import unit_losses
+from pacrl_torch.bounds.betting import powers
+from pacrl_torch.certificates import held_out, sample, targets, unit_losses
 from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.data.episodes import find_episodes
 from pacrl_torch.domains.worlds import ring
-from pacrl_torch.evaluation import folds, held_out, tally
-from pacrl_torch.losses import expected_losses
+from pacrl_torch.evaluation.ingredients import Ingredients
+from pacrl_torch.evaluation.stages import Stages
+from pacrl_torch.models.prior import GaussianPrior
 from studies.audit import command, worlds
 from studies.audit.cases import all_cases
 from studies.audit.coverage import Coverage, measure_coverage
@@ -34,12 +35,11 @@ def test_certificates_cover_the_truth(name):
 
 
 def rewrite_episodes(patch, change):
-    patch.setattr(folds, "find_episodes", lambda data: change(find_episodes(data)))
+    patch.setattr(sample, "find_episodes", lambda data: change(find_episodes(data)))
 
 
 def rewrite_windows(patch, change):
-    for module in (tally, expected_losses):
-        patch.setattr(module, "windows", lambda part, **how: change(windows(part, **how), how))
+    patch.setattr(targets, "windows", lambda part, **how: change(windows(part, **how), how))
 
 
 def count_chunks_as_units(patch):
@@ -81,18 +81,14 @@ def multiply_worst_case_residuals(patch):
 
 
 def weigh_steps_by_episode_length(patch):
-    honest = tally.Wager.sums
-
-    def sums(self, episodes, blocks):
-        found = honest(self, episodes, blocks)
-        cut = windows(episodes, gamma=1, horizon=None, every_step=True)
-        losses = (self.function(episodes.data.observations) - cut.returns).square()
+    def sums(self, part, claim, function, policy):
+        (episodes,) = part.units()
+        losses = self.step_losses(episodes, claim, function, policy)
         means = losses.new_zeros(len(episodes)).index_add(0, episodes.owner, losses)
-        found["visited_error"] = power_sums(means / episodes.lengths)
-        found["exposure"] = losses.new_tensor(len(episodes))
-        return found
+        found = powers(means / episodes.lengths).sum(0)
+        return torch.cat([found, found[:1]])
 
-    patch.setattr(tally.Wager, "sums", sums)
+    patch.setattr(held_out.HeldOut, "_step_sums", sums)
 
 
 def bootstrap_through_terminations(patch):
@@ -108,15 +104,19 @@ def stop_at_truncations(patch):
 
 def back_up_the_logging_policy(patch):
     logging = torch.from_numpy(worlds.risky_actions().policy[0])
-    patch.setattr(tally, "state_values", lambda function, _, states: function(states) @ logging)
+    patch.setattr(held_out, "state_values", lambda function, _, states: function(states) @ logging)
 
 
 def forget_the_contraction(patch):
-    patch.setattr(tally.Wager, "leverage", 1.0)
+    patch.setattr(held_out.HeldOut, "leverage", property(lambda _: 1.0, lambda *_: None), False)
 
 
 def trust_the_sample_mean(patch):
-    patch.setattr(held_out.HeldOut, "_confidence", lambda *_: 1e-9)
+    patch.setattr(held_out.HeldOut, "confidence", lambda *_: 1e-9)
+
+
+def forget_the_weights_kl(patch):
+    patch.setattr(GaussianPrior, "divergence", lambda self, other: 0 * other.mean.sum())
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,7 @@ def trust_the_sample_mean(patch):
         (back_up_the_logging_policy, "target_given"),
         (forget_the_contraction, "slow_given"),
         (trust_the_sample_mean, "rare_given"),
+        (forget_the_weights_kl, "memory_posterior"),
     ],
 )
 def test_the_audit_catches(fault, name, monkeypatch):
@@ -148,8 +149,8 @@ def peeks_at_held_out_units(monkeypatch):
     Such a leak costs little on any one world, so it is looked for directly.
     """
     world, seen = ring(12, gamma=0.8), []
-    honest = held_out.tally
-    monkeypatch.setattr(held_out, "tally", lambda *given: seen.append(given) or honest(*given))
+    honest = Stages.test
+    monkeypatch.setattr(Stages, "test", lambda *given: seen.append(given) or honest(*given))
     data = world.sample(120, 4, seed=0)
     options = {"gamma": 0.8, "reward_range": (0, 1), "stationary": True}
 
@@ -163,30 +164,30 @@ def peeks_at_held_out_units(monkeypatch):
             )[rows],
             **options,
         )
-        tested = seen[-1][1][1]
-        return tested.horizon, tested.function(world.states / 7).tolist()
+        _, fit, held, _ = seen[-2]
+        return held.horizon, fit.function(world.states / 7).tolist()
 
     before = wager(lambda states: states / 7, slice(None))
-    split = seen[0][0]
-    held = split.fold_of(split.blocks(data.episode_ids)) == 1
+    held = torch.isin(data.episode_ids, pacrl.split(data)[1].episode_ids)
     kept = ~held | (torch.arange(len(data)) % 4 < 2)
     return before != wager(lambda states: states / 7 + 2 * held[:, None], kept)
 
 
 def choose_features_on_everything(patch):
-    honest = folds.Folds.sample
-    patch.setattr(folds.Folds, "sample", lambda self, _, **how: honest(self, None, **how))
+    honest = Ingredients.for_fold
+    patch.setattr(Ingredients, "for_fold", lambda self, _: honest(self, self._sample))
 
 
 def choose_the_horizon_on_held_out_units(patch):
-    honest = folds.Folds.horizon
-    patch.setattr(folds.Folds, "horizon", lambda self, fold, *rest: honest(self, 1 - fold, *rest))
+    honest = held_out.HeldOut.__init__
+    patch.setattr(held_out.HeldOut, "__init__", lambda self, own, _: honest(self, own, own))
 
 
 def fit_on_held_out_units(patch):
-    honest = folds.Folds.training
-    patch.setattr(folds.Folds, "units", lambda self: ((k, next(honest(self, k))) for k in (0, 1)))
-    patch.setattr(folds.Folds, "training", lambda self, _, **how: honest(self, None, **how))
+    honest = Stages.fit
+    patch.setattr(
+        Stages, "fit", lambda self, _, *rest: honest(self, self.ingredients._sample, *rest)
+    )
 
 
 @pytest.mark.parametrize(

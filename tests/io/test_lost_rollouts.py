@@ -32,7 +32,6 @@ def test_each_units_worst_cases_enclose_its_mean_with_nothing_lost(size, unit):
         np.testing.assert_allclose(high, truth[units])  # every lost return was 1
 
 
-@pytest.mark.xfail(raises=ValueError, strict=True, reason="the certifier does not pass lost=")
 def test_certificates_cover_the_exact_values():
     for seed in range(3):
         data = rollouts(seed, 20_000)[0]

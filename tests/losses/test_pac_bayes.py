@@ -3,10 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from pacrl_torch.bounds.kl_inverse import kl_upper
-from scipy import integrate, optimize, special, stats
+from pacrl_torch.bounds.betting import stake_ladder, wealth_lost
+from scipy import integrate
 
 import pacrl_torch as pacrl
 from pacrl_torch.domains.worlds import chain, ring
@@ -23,30 +21,6 @@ def scalar(number):
     return torch.tensor(float(number), dtype=torch.float64, requires_grad=True)
 
 
-def inverse(mean, budget):
-    def excess(q):
-        return special.rel_entr(mean, q) + special.rel_entr(1 - mean, 1 - q) - budget
-
-    return 1.0 if excess(1 - 1e-15) < 0 else optimize.brentq(excess, mean, 1 - 1e-15, xtol=1e-15)
-
-
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.floats(0, 0.999), st.floats(1e-6, 50))
-def test_kl_upper_is_the_inverse_rounded_up_and_never_flat(mean, budget):
-    exact, inputs = inverse(mean, budget), (scalar(mean), scalar(budget))
-    bound = kl_upper(*inputs)
-    assert bound.item() >= exact - 1e-13
-    if exact < 1 - 1 / math.e:
-        assert bound.item() == pytest.approx(exact, rel=1e-7)
-    assert min(torch.autograd.grad(bound, inputs)) > 0.3
-
-
-def test_the_moment_bound_holds_for_the_fewest_units():
-    for units in range(1, 9):
-        moment = sum(stats.binom.pmf(k, units, k / units) for k in range(units + 1))
-        assert moment <= 2 * math.sqrt(units)
-
-
 @pytest.mark.parametrize(("mean", "std"), [(0.3, 0.2), (-1, 0.5), (1.2, 3), (0.5, 1e-9), (9, 1)])
 def test_clipped_moments_match_quadrature(mean, std):
     def expect(function):
@@ -61,45 +35,64 @@ def test_clipped_moments_match_quadrature(mean, std):
     assert [part.item() for part in found] == pytest.approx(expected, abs=1e-7)
 
 
-def sampled_losses(data, weights, horizon):
-    """(draws, episodes) the losses of docs/losses.md, one episode at a time."""
-    values, losses = weights.clamp(0, HIGH), []
+def true_losses(data, weights, horizon, paired):
+    """(draws, units) the losses of docs/theory.md, which need V^π, one episode at a time."""
+    values, exact, losses = weights.clamp(0, HIGH), torch.as_tensor(WORLD.values), []
     for episode in data.episode_ids.unique():
         rows = data[data.episode_ids == episode][:horizon]
-        start, decay = values[:, rows.observations[0, 0]], 0.7 ** len(rows)
+        start, end = values[:, rows.observations[0, 0]], rows.next_observations[-1, 0]
+        decay = 0.7 ** len(rows) * float(~rows.terminations[-1])
         seen = sum(0.7**step * reward for step, reward in enumerate(rows.rewards))
-        if rows.terminations[-1]:
-            losses.append((start - seen) ** 2)
-        elif len(rows) == horizon:
-            target = seen + decay * values[:, rows.next_observations[-1, 0]]
-            losses.append((start - target) ** 2 / (1 - decay))
+        bootstraps = len(rows) == horizon
+        if paired:
+            losses.append(start - seen - decay * (values[:, end] if bootstraps else exact[end]))
         else:
-            losses.append(torch.maximum(start - seen, seen + decay * HIGH - start) ** 2)
-    return torch.stack(losses, 1)
+            credit = decay * (values[:, end] - exact[end]) ** 2 * bootstraps
+            losses.append((start - seen - decay * exact[end]) ** 2 - credit)
+    losses = torch.stack(losses, 1)
+    return (losses.view(len(losses), -1, 2).prod(2) if paired else losses) / HIGH**2
 
 
-@pytest.mark.parametrize("horizon", [None, 2, 4])
-@pytest.mark.parametrize(("centre", "std"), [(1.6, 0.25), (0.0, 0.5), (3.5, 3.0)])
-def test_unit_losses_bound_monte_carlo_and_match_it_inside_the_range(horizon, centre, std):
-    data = WORLD.sample(25, 3, seed=0)
-    prior = pacrl.GaussianPrior(np.full(6, centre), covariance=std**2 * (np.eye(6) + 1) / 2)
-    loss = pacrl.PACBayesLoss(
-        data, FEATURES, prior, stationary=horizon is not None, horizon=horizon, **OPTIONS
-    )
-    draws = sampled_losses(data, prior.sample(20_000), horizon)
-    excess = (loss.unit_losses(prior) - draws.mean(0)) / (draws.std(0) / 20_000**0.5)
-    assert excess.min() > -4
-    assert centre != 1.6 or excess.max() < 4
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize(("length", "horizon"), [(None, None), (3, None), (3, 2), (3, 4)])
+@pytest.mark.parametrize(("centre", "std"), [(1.6, 0.03), (1.6, 0.25), (0.0, 0.5), (3.5, 3.0)])
+def test_unit_powers_bound_the_monte_carlo_loss_of_wealth(length, horizon, centre, std, paired):
+    data, pilot = (WORLD.sample(15, length, seed=s, rollouts=1 + paired) for s in (0, 1))
+    posterior = pacrl.GaussianPrior(np.full(6, centre), covariance=std**2 * (np.eye(6) + 1) / 2)
+    options = {"stationary": horizon is not None, "horizon": horizon, "pilot": pilot}
+    loss = pacrl.PACBayesLoss(data, FEATURES, PRIOR, **options, **OPTIONS)
+    losses = true_losses(data, posterior.sample(20_000), horizon, paired)
+    for stake in stake_ladder(torch.device("cpu"))[[30, 50, 70]]:
+        draws = -(-stake * losses).log1p()
+        bound, error = wealth_lost(loss.unit_powers(posterior).T, stake), draws.std(0) / 141
+        assert (bound >= draws.mean(0) - 4 * error - 1e-12).all()
+        if length is None and std < 0.1 and stake < 0.1:
+            torch.testing.assert_close(bound, draws.mean(0), rtol=0.02, atol=1e-5)
 
 
 @pytest.mark.parametrize("horizon", [2, None])
 def test_total_is_the_theorem_and_a_chosen_horizon_is_paid_for(horizon):
     data, posterior = ring(6).sample(300, 2, seed=0), pacrl.GaussianPosterior(PRIOR, mean=[1.2] * 6)
     loss = pacrl.PACBayesLoss(data, FEATURES, PRIOR, stationary=True, horizon=horizon, **OPTIONS)
-    nats = posterior.kl().item() + math.log(2 * 300**0.5 / 0.04 * (1 if horizon else 2 * 3))
-    share = inverse(loss.unit_losses(posterior).mean().item() / HIGH**2, nats / 300)
+    nats = posterior.kl().item() + math.log((1 if horizon else 3 * 4) / 0.03)
+    stakes = stake_ladder(torch.device("cpu"))
+    lost = wealth_lost(loss.unit_powers(posterior).sum(0), stakes)
+    logs = (torch.linspace(0, 400, 8001)[:, None] * stakes - lost).log_softmax(1)
+    costs = (logs.exp() * (lost + logs + math.log(96))).sum(1) + nats
+    share = (-(-costs / 300).expm1() / (logs.exp() @ stakes)).min().item()
     assert loss.horizon == 2
     assert loss(posterior).item() == pytest.approx(HIGH**2 * share / (1 - 0.7**2))
+
+
+@pytest.mark.parametrize(("length", "moves"), [(None, True), (3, False)])
+def test_the_mean_moves_only_where_the_loss_is_unbiased(length, moves):
+    data, pilot = (WORLD.sample(500, length, seed=seed) for seed in (0, 1))
+    loss = pacrl.PACBayesLoss(data, FEATURES, PRIOR, pilot=pilot, **OPTIONS)
+    posterior = loss.posterior()
+    start = loss(posterior).item()
+    assert pacrl.descend(loss, posterior).value < start
+    assert posterior.kl() > 0
+    assert torch.equal(posterior.mean, PRIOR.mean) != moves
 
 
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
@@ -110,7 +103,7 @@ def test_certify_returns_the_mean_clipped_value_with_the_losses_bound(covariance
     draws = posterior.sample(50_000).detach().clamp(0, HIGH).mean(0)
     result = loss.certify(posterior)
     certificate = result.certificate
-    assert certificate.value_error == loss(posterior).item()
+    assert certificate.value_error == pytest.approx(loss(posterior).item(), rel=1e-12)
     assert sum(certificate.terms.values()) == pytest.approx(certificate.value_error)
     pacrl.descend(loss, posterior)  # the result must not follow
     values = result.value(WORLD.states)

@@ -71,15 +71,6 @@ def test_moments_match_the_dense_covariance(posterior):
         )
 
 
-def test_row_covariance_matches_dense_algebra(posterior):
-    tiles = TileCoding([-3], [3], tilings=2, tiles=4)
-    rows = tiles.encode(noise(30, 1)).scaled(noise(30))
-    others = tiles.encode(noise(30, 1, seed=1)).scaled(noise(30, seed=2))
-    expected = (rows.dense() @ posterior.covariance() @ others.dense().T).diagonal()
-    torch.testing.assert_close(posterior.row_covariance(rows, others), expected)
-    torch.testing.assert_close(posterior.row_covariance(DenseRows(rows.dense()), others), expected)
-
-
 def test_samples_follow_the_law(posterior):
     draws = (posterior.sample(20_000, seed=1) - posterior.mean).detach()
     white = torch.linalg.solve(law(posterior).scale_tril.detach(), draws.T)
