@@ -82,16 +82,15 @@ def groups_by_state(survey: Survey) -> str | None:
 def _balanced(survey: Survey) -> float:
     """Evidence that as many units begin in each cell as are cut off there, in whatever order."""
     tables = [survey.tables[name] for name in ("firsts", "lasts", "loops")]
-    (firsts, lasts, loops), sample, near = align(tables), survey.sample, []
-    exact = too_equal(firsts - loops, lasts - loops, cells_per_unit=2)
+    (firsts, lasts, loops), sample = align(tables), survey.sample
     if len(firsts) <= _FEW_STATES:  # then their counts are better judged together
         states = np.union1d(tables[0][:, 0], tables[1][:, 0])
         origins, goals = sample["ends"].T[:, :, None] == states
         moves = (goals & sample["open"][:, None]) - origins.astype(float)
-        exact = too_small(lasts - firsts, moves.T @ moves * survey.units / len(moves))
-    for cells in survey.partitions(np.concatenate([sample["first"], sample["last"]])):
-        near.append(too_equal(*crossings(cells, sample["open"]), cells_per_unit=2))
-    return pooled([exact, pooled(near)])
+        return too_small(lasts - firsts, moves.T @ moves * survey.units / len(moves))
+    grids = survey.partitions(np.concatenate([sample["first"], sample["last"]]))
+    near = (too_equal(*crossings(cells, sample["open"]), cells_per_unit=2) for cells in grids)
+    return pooled([too_equal(firsts - loops, lasts - loops, cells_per_unit=2), pooled(near)])
 
 
 def crossings(cells: np.ndarray, arrives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -87,7 +87,7 @@ class Survey:
     def partitions(self, points: np.ndarray, *, finest: int = _BITS) -> Iterator[np.ndarray]:
         """The cell of each point, below 2^``finest``, in grids on each coordinate and on all."""
         digits = (self.place(points) * (2**_BITS - 1)).astype(np.int64).T.copy()
-        for bits in sorted({2, min(5, finest), finest}):
+        for bits in (5, _BITS if finest == _BITS else 2):
             yield from digits >> (_BITS - bits)
         cells = np.zeros(len(points), dtype=np.int64)
         for depth in range(finest + 6 if finest == _BITS else finest):

@@ -51,9 +51,10 @@ def episode_keys(
     """
     rows = states * ((rewards.to("cpu", torch.float32).numpy() + np.float32(0)).view(np.int32) | 1)
     if len(starts) < len(rows):  # weigh each row by its step, so that their order counts
-        states, plain = np.minimum.reduceat(states, starts), np.add.reduceat(rows, starts)
+        states, lasts = np.minimum.reduceat(states, starts), np.append(starts[1:], len(rows)) - 1
+        plain = np.diff(rows.cumsum()[lasts], prepend=0)
         rows *= np.arange(1, len(rows) + 1)
-        rows = np.add.reduceat(rows, starts) - starts * plain
+        rows = np.diff(rows.cumsum(out=rows)[lasts], prepend=0) - starts * plain
     return states, mix(rows + 3 * ends)
 
 

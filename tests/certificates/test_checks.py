@@ -296,3 +296,11 @@ def test_no_poisson_mean_lets_a_bet_on_a_count_gain_on_average():
     for mean in np.geomspace(0.01, 30, 40):
         odds = poisson.pmf(counts, mean) / poisson.sf(0, mean)
         assert max(odds @ regular, odds @ spikes) <= 1 + 1e-9
+
+
+def test_keys_never_change_since_files_hold_them():
+    found = survey(log(np.arange(42).reshape(21, 2) // 3 % 5 / 4, 0.5)).fingerprint
+    longer = survey(log(np.arange(400).reshape(1, 200, 2) % 7, np.arange(199))).fingerprint
+    order = survey(bandit(np.arange(300) ** 2 % 7)).fingerprint
+    tables = (found.states, found.episodes, longer.states, longer.episodes, order.runs)
+    assert [int(table[0, 0]) % 10**6 for table in tables] == [129179, 803019, 51024, 897467, 497634]

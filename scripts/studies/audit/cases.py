@@ -194,7 +194,7 @@ def _dependent_units() -> dict[str, Case]:
     lazy, slow = worlds.lazy_ring(12, 0.97), worlds.slow_mixing()
     chunks = _given("chunks", "in order", lazy, 300, 20, log=habits.chunked, flaw="chunks")
     shuffled = partial(habits.chunked, shuffle=True)
-    uneven = worlds.lazy_ring(12, 0.97).replace(first=[0.78] + [0.02] * 11)
+    uneven = worlds.lazy_ring(60, 0.97).replace(first=[0.82] + [0.18 / 59] * 59)
     return {
         "clusters": _given(
             "clusters", "20 patients", worlds.hidden_trap(), 20, 400, log=habits.clustered
@@ -207,7 +207,7 @@ def _dependent_units() -> dict[str, Case]:
         "chunks_declared": _given(
             "chunks", "with mixing_time", slow, 10, 2000, log=shuffled, options={"mixing_time": 4}
         ),
-        "copies": _given("copies", "8 workers", lazy, 100, 20, log=habits.copied, flaw="copies"),
+        "copies": _given("copies", "16 workers", lazy, 50, 20, log=habits.copied, flaw="copies"),
         "groups_by_state": _given(
             "groups", "by first state", uneven, 600, 20, log=habits.grouped_by_state, flaw="gathers"
         ),
@@ -220,11 +220,14 @@ def _refuted() -> dict[str, Case]:
     run = case("mixing_time", slow, 1, 20_000, options={"mixing_time": steps}, log=habits.chunked)
     never = worlds.risky_actions().replace(policy=[0, 0], first=[0.5, 0.5])
     return {
-        "reset_stationary": case(
+        "reset_stationary": Case(
+            "declaration",
             "stationary, one start",
+            "certify",
             worlds.late_rewards(),
             2000,
             2,
+            [0] * 4,
             options=STATIONARY,
             flaw="stationary=True",
         ),

@@ -38,7 +38,7 @@ def clustered(case: Case, seed: int, *, episodes: int = 20) -> Transitions:
     return relabel(data, episode_ids=ids, cluster_ids=data.episode_ids)
 
 
-def copied(case: Case, seed: int, *, workers: int = 8) -> Transitions:
+def copied(case: Case, seed: int, *, workers: int = 16) -> Transitions:
     """The logs of workers that all had the same seed."""
     data = case.sample(seed)
     assert data.episode_ids is not None
