@@ -14,7 +14,7 @@ CASES = all_cases()
 @pytest.mark.parametrize("name", ["chunks", "copies", "groups_by_state", "reset_stationary"])
 def test_without_the_checks_a_certificate_is_false(name, monkeypatch):
     monkeypatch.setattr(certifier, "objection", lambda *_: None)
-    assert any(measure_coverage(CASES[name], range(trials)).broken for trials in (3, 12))
+    assert measure_coverage(CASES[name], range(12)).misses >= 3
 
 
 def test_only_valid_data_may_be_withheld_too_often():
