@@ -38,8 +38,6 @@ class DenseEquations(Equations):
         root = cholesky(sum(smooth[:1], independent + equal.outer(equal)))
         self._tests = [_orthogonal(root, each.phi_phi.detach()) for each in self.moments]
         tests, pooled = self._tests[0]
-        # Features that nearly repeat one another hide directions that enough rows do reveal.
-        faintest = pooled[:1] * max(len(pooled) / steps.count, 1e-4) ** 3
         self.constant = equal + tests @ (
             (steps.phi - steps.phi_phi @ equal) @ tests / (pooled + 1e-9 * pooled[:1])
         )
@@ -50,8 +48,7 @@ class DenseEquations(Equations):
         elif structure in ("independent", "sparse"):
             del shapes[2 : 2 + len(smooth)]
         elif structure == "auto":
-            shapes += self._along_dynamics([independent, *smooth[:1]])
-            shapes.append(self._unit(tests / (pooled + faintest) @ tests.T))
+            shapes += self._along_dynamics([independent, *smooth[:1]]) + self._faint()
         self._independent, self._shapes = independent.diagonal(), torch.stack(shapes)
         self.shapes, self.biases = len(shapes), 2 * (len(self.moments) - 1)
         self._whiten()
@@ -116,6 +113,12 @@ class DenseEquations(Equations):
         steps = self.moments[0]
         variance = (shape * steps.phi_phi).sum() / steps.count
         return shape / variance.where(variance > 0, 1)
+
+    def _faint(self) -> list[Tensor]:
+        """Features that nearly repeat one another hide directions, which more rows reveal."""
+        tests, pooled = self._tests[0]
+        faintest = pooled[:1] * max(len(pooled) / self.moments[0].count, 1e-4) ** 3
+        return [self._unit(tests / (pooled + faintest) @ tests.T)]
 
     def _along_dynamics(self, shapes: Sequence[Tensor]) -> list[Tensor]:
         """The shapes of the values' error if the rewards were off by the given shapes.

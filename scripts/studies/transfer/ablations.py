@@ -1,0 +1,31 @@
+"""The fit with one mechanism taken out at a time."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+from pacrl_torch.evaluation import refit
+from pacrl_torch.losses import dense_equations, plug_in, statistics
+from pacrl_torch.losses.dense_equations import DenseEquations
+
+Ablation = Callable[[], AbstractContextManager[Any]]
+
+
+def _setting(owner: Any, name: str, value: Any) -> Ablation:
+    return partial(patch.object, owner, name, value)
+
+
+OF_THE_FIT: dict[str, Ablation] = {
+    "smooth shapes": _setting(dense_equations, "smooth_shapes", lambda *_: []),
+    "shapes along the dynamics": _setting(DenseEquations, "_along_dynamics", lambda *_: []),
+    "the shape of faint directions": _setting(DenseEquations, "_faint", lambda *_: []),
+    "less trust in thin equations": _setting(dense_equations, "THIN", 1e-9),
+    "the equations of returns": _setting(statistics, "MOST_TAIL", 0.0),
+    "leaving those out for short windows": _setting(statistics, "MOST_TAIL", 2.0),
+    "the cost of dropping a prior": _setting(plug_in, "DISTRUST", 0.0),
+    "the noise that a prior expects": _setting(plug_in, "SURPRISES", 0.0),
+    "letting a shape vanish": _setting(plug_in, "SPREAD_BELOW", plug_in.SPREAD_ABOVE),
+}
+NO_REFIT = _setting(refit, "REFITTED_UNITS", 0)
