@@ -1,6 +1,6 @@
 # The proved bound, descended on all the data.
 defaults:
-  - override /posterior: lambda
+  - override /posterior@_global_.posterior: lambda
 
 _target_: pacrl_torch.experiments.evaluation.fits.one_loss
 loss:

@@ -1,6 +1,6 @@
 # The bound with estimated constants.
 defaults:
-  - override /posterior: lambda
+  - override /posterior@_global_.posterior: lambda
 
 _target_: pacrl_torch.experiments.evaluation.fits.one_loss
 loss:

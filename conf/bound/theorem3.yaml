@@ -1,6 +1,6 @@
 # Theorem 3 of Fard, Pineau and Szepesvári, as printed.
 defaults:
-  - override /posterior: lambda
+  - override /posterior@_global_.posterior: lambda
 
 _target_: pacrl_torch.experiments.evaluation.fits.one_loss
 loss:

@@ -108,7 +108,7 @@ def _combine(outcomes: Sequence[Outcome], claim: str) -> tuple[list[float], floa
     """Each fold's share in the average, and the bound on the average's squared value error."""
     held, units = outcomes[0].held_out, [outcome.held_out.units for outcome in outcomes]
     largest = held.limits.width**2
-    if claim not in outcomes[0].bets:
+    if any(claim not in outcome.bets for outcome in outcomes):
         return [count / sum(units) if sum(units) else 1.0 for count in units], largest
     counts, costs, stakes = torch.stack([torch.stack(o.bets[claim]) for o in outcomes]).T
     weights = counts * stakes / counts.new_tensor([o.held_out.leverage for o in outcomes])

@@ -129,13 +129,14 @@ class Declarations:
         """
         assert self.limits is not None
         states = "observations" if self.finite_horizon is None else "observations with their step"
+        amount = "number of units" if self.forgetting_time is None else "trajectories' lengths"
         whose, policy = "the return from every reachable state", ""
         if self.off_policy:
             whose, policy = "the target policy's return after any action", ", the target policy"
         lines = [
             f"the {states} are Markov states",
             f"{whose} is in [{self.limits.low:g}, {self.limits.high:g}]",
-            f"{fixed}{policy}, the options and the amount of data were fixed without these data",
+            f"{fixed}{policy}, the options and the {amount} were fixed without these data",
         ]
         if not self.off_policy or self.forgetting_time is not None:
             lines[0] += ", and one Markov policy logged all the data"
@@ -150,7 +151,10 @@ class Declarations:
             units = "clusters" if clustered else "groups" if paired else "trajectories"
             lines.append(f"the {units} are independent and identically distributed")
             if clustered:
-                lines[-1] += "; each counts once, however many episodes it has"
+                lines.append(
+                    "each cluster counts once, and its number of episodes did not depend on "
+                    "their outcomes"
+                )
             if self.stationary and not self.off_policy:
                 lines.append("first states are stationary, or the visitation of complete episodes")
         if self.finite_horizon is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..bellman.windows import check_returns, powers
+from ..bellman.windows import check_returns
 from ..data.clock import Clock
 from ..data.episodes import Episodes, find_episodes
 from ..data.hashing import hash_ids
@@ -36,17 +36,13 @@ class InMemory(TransitionStream):
 
 
 class Census(NamedTuple):
-    """Counts over all processes. Lost episodes are among the units and the episodes.
-
-    ``tails`` sums the discount of what follows each episode's log.
-    """
+    """Counts over all processes. Lost episodes are among the units and the episodes."""
 
     units: int
     episodes: int
     terminated: int
     rows: int
     longest: int
-    tails: float
     tail_costs: Tensor
 
 
@@ -78,6 +74,7 @@ class Sample:
     windows: list[Episodes] | None = None
     drift: float = 0.0
     spent: float = 0.0
+    _targets: dict[int | None, list[Targets]] = field(default_factory=dict, init=False)
     _kept: dict[int | None, Targets] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -140,7 +137,7 @@ class Sample:
     def census(self) -> Census:
         """Count the units; see also `check_together`."""
         declared, longest = self.declared, self.lost.new_ones(1)
-        counts = torch.zeros(6 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        counts = torch.zeros(5 + len(HORIZONS), dtype=torch.float64, device=self.device)
         for part in self.units():
             if declared.limits is not None and not isinstance(self.source, InMemory):
                 check_returns(part, declared.limits, declared.gamma)
@@ -149,13 +146,7 @@ class Sample:
         units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
         longest = self.source.gather(longest).max()
         return Census(
-            units + lost,
-            episodes_seen + lost,
-            terminated,
-            rows,
-            int(longest),
-            float(counts[4]),
-            counts[5:],
+            units + lost, episodes_seen + lost, terminated, rows, int(longest), counts[4:]
         )
 
     @cached_property
@@ -163,9 +154,12 @@ class Sample:
         """What the checks read of the ``logged`` data, and its fingerprint."""
         return take_survey(self.logged(), self.source)
 
-    def targets(self, horizon: int | None) -> Iterator[Targets]:
+    def targets(self, horizon: int | None) -> Iterable[Targets]:
         """The first window of each of this process's episodes, a batch at a time."""
-        return (Targets.of(episodes, self.declared, horizon) for episodes in self.units())
+        found = (Targets.of(episodes, self.declared, horizon) for episodes in self.units())
+        if self.whole is not None and horizon not in self._targets:
+            self._targets[horizon] = list(found)
+        return self._targets.get(horizon, found)
 
     def kept(self, horizon: int | None) -> Targets:
         """The first windows of all processes' units, or of about `MOST_KEPT` that a hash picks."""
@@ -205,8 +199,7 @@ class Sample:
     def _count(self, episodes: Episodes) -> Tensor:
         ended, costs = episodes.terminated, tail_costs(episodes, self.declared.gamma)
         sizes = [int(episodes.leads.sum()), len(ended), int(ended.sum()), len(episodes.data)]
-        tails = powers(self.declared.gamma, episodes.lengths) @ (~ended).double()
-        return torch.cat([costs.new_tensor(sizes), tails[None], costs])
+        return torch.cat([costs.new_tensor(sizes), costs])
 
 
 def check_together(sample: Sample, parts: Sequence[Sample]) -> None:

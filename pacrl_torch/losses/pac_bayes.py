@@ -104,7 +104,7 @@ class PACBayesLoss(BoundLoss):
         self._cut = (
             sample.kept(self.horizon)
             if sample.whole is None
-            else next(sample.targets(self.horizon))
+            else next(iter(sample.targets(self.horizon)))
         )
         self._unit_starts = pad(self._cut.grouping[2].cumsum(0), (1, 0))
         self._encoded: Encoded | None = None

@@ -18,7 +18,7 @@ from ..features.discrete import StateAction
 from ..features.rows import Rows
 
 MAX_KERNEL_FEATURES = 2048  # more sparse features than this are fitted without d × d matrices
-MOST_TAIL = 0.25  # of the mean discount at the end of the log, for returns to be fitted
+SEVERAL_STEPS = 1.5  # with fewer in the mean episode, its return only repeats its first step
 MAX_LOCATED = 64  # coordinates of an observation that are used to locate a callable's features
 
 Policy = Callable[[Tensor], Tensor]
@@ -28,7 +28,7 @@ class Statistics(NamedTuple):
     """All that the fit knows of the data.
 
     Attributes:
-        moments: of every step's temporal difference; then, if the log holds most of them, of the
+        moments: of every step's temporal difference; then, if episodes have several steps, of the
             returns from first states to the end of the log.
         sizes: (d,) the usual magnitude of each feature where it is not 0.
         centres: (d, k) where each feature lies; located from the data for a user's callable.
@@ -46,10 +46,8 @@ def gather_statistics(
     centres, gamma = features.centres, sample.declared.gamma
     sparse = features.sparse and features.size > MAX_KERNEL_FEATURES
     opaque = centres is None and features.roughness is None and not sparse
-    census = sample.census
-    # Returns add little to temporal differences unless they hold several steps and little tail.
-    long = census.rows > 1.5 * census.episodes and census.tails < MOST_TAIL * census.episodes
-    returns_too = policy is None and gamma > 0 and (long or sample.windows is not None)
+    several = sample.census.rows > SEVERAL_STEPS * sample.census.episodes
+    returns_too = policy is None and gamma > 0 and (several or sample.windows is not None)
     sums: dict[str, Tensor] = {}
 
     def add(name: str, part: Tensor) -> None:

@@ -1,10 +1,13 @@
 """What `evaluate`, `certify` and `plan` refuse, and what they say when they cannot certify."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
 
 import pacrl_torch as pacrl
+from pacrl_torch.certificates import held_out
 from pacrl_torch.domains import worlds
 
 RING = worlds.ring(8)
@@ -126,3 +129,11 @@ def test_the_cap_on_visited_steps_is_paid_for_in_delta():
     paid = np.log(3 * 4 / 0.05) / certificate.units  # H = 2², so δ' = δ/(3·4)
     assert certificate.visited_steps == 4
     assert paid < certificate.visited_error < 1.1 * paid
+
+
+def test_folds_may_choose_different_kinds_of_horizon(monkeypatch):
+    choices = cycle([3, None])
+    monkeypatch.setattr(held_out, "choose_horizon", lambda *_: next(choices))
+    result = pacrl.evaluate(DATA, FEATURES, stationary=True, **OPTIONS)
+    low, high = result.certificate.policy_value
+    assert low < RING.truth().mean < high

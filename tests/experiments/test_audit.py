@@ -9,7 +9,7 @@ import torch
 import pacrl_torch as pacrl
 from pacrl_torch.bellman.windows import windows
 from pacrl_torch.bounds.betting import powers
-from pacrl_torch.certificates import held_out, sample, targets, unit_losses
+from pacrl_torch.certificates import certifier, held_out, sample, targets, unit_losses
 from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.data.episodes import find_episodes
 from pacrl_torch.domains.worlds import ring
@@ -140,6 +140,7 @@ def forget_the_weights_kl(patch):
 )
 def test_the_audit_catches(fault, name, monkeypatch):
     fault(monkeypatch)
+    monkeypatch.setattr(certifier, "objection", lambda *_: None)  # the checks would catch some
     assert any(measure_coverage(CASES[name], range(trials)).broken for trials in (3, 30))
 
 

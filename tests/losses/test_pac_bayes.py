@@ -157,13 +157,12 @@ def test_certify_refuses_features_that_may_have_seen_the_data():
         centred.certify(PRIOR)
 
 
-def test_certify_sees_weights_loaded_into_the_features_later():
+def test_certify_refuses_weights_loaded_into_the_features_later():
     table = torch.nn.Embedding.from_pretrained(torch.eye(6))
     loss = pacrl.PACBayesLoss(WORLD.sample(2000, None, seed=0), table, PRIOR, **OPTIONS)
-    before = loss(PRIOR).item()
     table.load_state_dict({"weight": 9 * torch.eye(6)})
-    result = loss.certify(PRIOR)
-    assert before < WORLD.truth().error(result.value(WORLD.states)) < result.certificate.value_error
+    with pytest.raises(ValueError, match="changed since this loss was built"):
+        loss.certify(PRIOR)
 
 
 def test_rows_without_known_units_are_refused():

@@ -158,12 +158,17 @@ def _target_policy() -> dict[str, Case]:
 
 def _pac_bayes() -> dict[str, Case]:
     slow, case = worlds.slow_mixing(), partial(Case, "all posteriors")
+    many_coins = worlds.coin_flips(198)
     return {
         "slow_posterior": case(
             "slow mixing", "PACBayesLoss", slow, 1000, 2, slow.values + 2, STATIONARY
         ),
         "late_posterior": case(
             "late rewards", "PACBayesLoss", worlds.late_rewards(), 300, 3, [0] * 4
+        ),
+        # Each state is seen about once, so a free posterior can learn its coin by heart.
+        "memory_posterior": case(
+            "a coin in each of many states", "PACBayesLoss", many_coins, 100, None, [0.5] * 200
         ),
         "rare_posterior": case(
             "rare catastrophe", "PACBayesLoss", worlds.catastrophe(0.03), 300, 25, [5, 5]
