@@ -1,15 +1,12 @@
 """Find the trajectories in a batch of rows, and the independent units that they form."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .hashing import hash_ids
 from .transitions import Transitions
 
 _ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale

@@ -73,6 +73,9 @@ def descend(
     with torch.enable_grad():
         for phase in loss.phases(posterior):
             objective = _Objective(phase, report if on_step else None)
+            if on_step is not None and phase.shown is not None:  # which may move the posterior
+                with torch.no_grad():
+                    report(loss.terms(posterior), True)
             batched = phase.batched and batch_size is not None
             if not objective.parameters:
                 value = phase.terms(None)["total"].item()

@@ -20,8 +20,8 @@ from .sparse_equations import SparseEquations
 from .statistics import Policy, Statistics, gather_statistics
 
 STRUCTURES = ("auto", "smooth", "sparse", "independent")
-# Each scale's logarithm has a prior. Its centre is a share of the variance that values would have if
-# every reward lasted for the whole horizon. It is wide below, so that a useless shape can vanish.
+# Each scale's logarithm has a prior. Its centre is a share of the variance that values would have
+# if every reward lasted for the whole horizon. It is wide below, so that useless shapes can vanish.
 USUAL_SCALE, SPREAD_ABOVE, SPREAD_BELOW = 1e-3, 4.0, 20.0
 DISTRUST = 3.0  # nats that it costs to drop the priors altogether
 SURPRISES = 3.0  # unseen rows whose residual is as large as the spread of a prior's values
@@ -37,8 +37,8 @@ class PlugInLoss(BoundLoss):
     mean, where `LambdaPosterior`'s scales its precision.
 
     A call works from moments: its cost does not depend on the number of rows, and it ignores
-    ``batch``. The terms are ``total``, ``empirical``, ``kl`` and ``scales``, the cost of the own
-    parameters under their wide priors.
+    ``batch``. The terms are ``total``, ``empirical``, ``kl``, ``scales`` (the cost of the own
+    parameters under their wide priors) and ``least`` (the total at the best Gaussian).
 
     Args:
         prior: none, one or several, which then share λ.
@@ -155,7 +155,8 @@ class PlugInLoss(BoundLoss):
             prior.divergence(posterior),
             self._own(),
         )
-        return {"total": total, "empirical": total - kl - scales, "kl": kl, "scales": scales}
+        terms = {"total": total, "empirical": total - kl - scales, "kl": kl, "scales": scales}
+        return terms | {"least": least}
 
     def _least(self, tested: Tested) -> Tensor:
         """The loss at its best posterior, up to a constant, on the best-sampled equations."""

@@ -9,7 +9,7 @@ from pacrl_torch.domains import worlds
 
 
 def timed_walk(count, *, steps=20, seed=0, flag="terminations"):
-    """Five states that persist. A step pays 1 with a state's own chance; no state shows the time."""
+    """Five states that persist. Each pays 1 with its own chance; none shows the time."""
     random = np.random.default_rng(seed)
     states = np.empty((count, steps + 1), dtype=int)
     states[:, 0] = random.integers(5, size=count)

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from pacrl_torch.bounds.betting import stake_ladder, wealth_lost
 from scipy import integrate
 
 import pacrl_torch as pacrl
+from pacrl_torch.bounds.betting import stake_ladder, wealth_lost
 from pacrl_torch.domains.worlds import chain, ring
 from pacrl_torch.models.clipped import clipped_normal
 

@@ -8,7 +8,6 @@ import torch
 from torch.distributions import MultivariateNormal, kl_divergence
 
 from pacrl_torch import GaussianPosterior, GaussianPrior, LambdaPosterior, TileCoding
-from pacrl_torch.features.rows import DenseRows
 
 SIZE = 8
 FAMILIES = {

@@ -113,9 +113,9 @@ def _draw(
         board.figure("certificate", certificate_figure([each for each in descents if each], levels))
 
     if result.lambda_curve is not None:
-        lams, losses = progress.series("posterior/lambda", "objective/total")
-        if not lams:
-            lams, losses = progress.series("posterior/lambda", "bound/total")
+        tags = ("objective/least", "objective/total", "bound/total")
+        paths = (progress.series("posterior/lambda", tag) for tag in tags)
+        lams, losses = next(path for path in paths if path[0])
         board.figure("lambda", lambda_figure(result.lambda_curve.tolist(), (lams, losses)))
 
 
