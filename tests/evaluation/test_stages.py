@@ -46,7 +46,7 @@ def test_every_step_has_a_proved_bound_and_the_kl_depends_on_the_prior():
     absurd = pacrl.GaussianPrior(RING.values[::-1] * 3, std=0.1)
     (_, good), (result, bad) = run(), run(prior=absurd)
     assert all({"bound/total", "bound/kl"} <= step.keys() for step in good + bad)
-    assert bad[0]["bound/kl"] > 3 * good[0]["bound/kl"]
+    assert bad[1]["bound/kl"] > 3 * good[1]["bound/kl"]
     first = [s["bound/total"] for s in bad if s["fold"] == 0 and "objective/total" in s]
     assert first[0] > 1.02 * first[-1]
     assert bad[-1]["bound/total"] == result.certificate.value_error

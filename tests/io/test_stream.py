@@ -76,7 +76,7 @@ def test_an_interrupted_stream_leaves_nothing_behind(shards, tmp_path, monkeypat
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pacrl_torch.io.streaming.save_file", interrupt)
+    monkeypatch.setattr("pacrl_torch.io.streaming.save", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:  # which keeps the stream alive
         pacrl.stream(shards, scratch=tmp_path)
     assert caught.traceback
