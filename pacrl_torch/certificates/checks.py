@@ -9,7 +9,7 @@ from itertools import chain
 from ..data.fingerprint import Fingerprint
 from ..models.policy import TargetPolicy
 from .horizon import forgetting_gap
-from .independence import chunks, copies, groups_by_state
+from .independence import chunks, copies, groups_by_state, sized_by_outcome
 from .refutations import not_covered, not_stationary, still_remembers
 from .reuse import used_before
 from .sample import Sample
@@ -30,6 +30,7 @@ def objection(
     reason = used_before(survey.fingerprint, used) or groups_by_state(survey)
     if declared.forgetting_time is None:
         reason = reason or copies(survey, long_runs=False) or chunks(survey)
+        reason = reason or sized_by_outcome(survey)
         if declared.stationary and not declared.off_policy:
             reason = reason or not_stationary(survey)
     else:

@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-DECISIVE = math.log(1000)  # each of the nine tests may be wrong once in 1,000 times
+DECISIVE = math.log(1000)  # each of the ten tests may be wrong once in 1,000 times
 _SHARPNESS = 4.0 ** np.arange(-2, 6)[:, None]
 _TABULATED = 64
 
@@ -57,6 +57,15 @@ def more_arrive(arrivals: np.ndarray, departures: np.ndarray) -> float:
     won = arrivals * np.log1p(stakes) + departures * np.log1p(-stakes)
     wealth = [np.logaddexp(math.log(1 - share), math.log(share) + won) for share in (0.05, 0.5)]
     return pooled(np.concatenate(wealth) @ repeats / 2)
+
+
+def one_sided(terms: np.ndarray) -> np.ndarray:
+    """(k,) evidence that the (n, k) terms, of size about 1, are not symmetric about 0.
+
+    The wealth exp(b·Σx - b²·Σx²/2) is averaged over a standard normal stake b.
+    """
+    spread = 1 + np.square(terms).sum(0)
+    return np.asarray((terms.sum(0) ** 2 / spread - np.log(spread)) / 2)
 
 
 def too_regular(counts: np.ndarray) -> float:

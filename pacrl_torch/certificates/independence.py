@@ -4,7 +4,7 @@ import numpy as np
 
 from ..data.fingerprint import repeats
 from ..data.keys import align, mix
-from .evidence import DECISIVE, pooled, too_equal, too_regular, too_small
+from .evidence import DECISIVE, one_sided, pooled, too_equal, too_regular, too_small
 from .survey import FEW_UNITS, Columns, Survey
 
 _FEW_STATES = 24
@@ -77,6 +77,48 @@ def groups_by_state(survey: Survey) -> str | None:
         "much as a common one. Leave group_ids out: it is for a state that was drawn once and then "
         "rolled out several times"
     )
+
+
+def sized_by_outcome(survey: Survey) -> str | None:
+    """Clusters or groups that stop on an outcome, which their mean then counts too much.
+
+    Two signs must agree. Last episodes differ from their units' first ones, which no lasting trait
+    of a unit explains. They also differ from episodes that came as late and were followed by
+    another, which no trend explains.
+    """
+    members = survey.members
+    before, last = members["before"], members["after"] == 0
+    if last.all():
+        return None
+    surprises = _surprises(survey, members)
+    latest = surprises[last & (before > 0)]
+    changes = latest - surprises[~last & (before == 0)][: len(latest)]  # the sample may cut a unit
+    stops = _centred(last[:, None].astype(float), before) * _centred(surprises, before)
+    if pooled(np.minimum(one_sided(changes), one_sided(stops))) < DECISIVE:
+        return None
+    return (
+        "an episode's outcome predicts whether its cluster or group has another, as when patients "
+        "leave after a cure or a death, so the mean of a cluster's episodes is biased. Keep only "
+        "the first episode of each; or, if each continues the one before, give them one "
+        "episode_ids value"
+    )
+
+
+def _surprises(survey: Survey, members: Columns) -> np.ndarray:
+    """(episodes, outcomes) ranks in [0, 1], less what the first states explain of them."""
+    columns = [(np.sort(outcome), outcome) for outcome in members["outcomes"].T]
+    ranks = np.stack([ordered.searchsorted(own) / len(own) for ordered, own in columns], 1)
+    ranks = ranks / ranks.max(0).clip(min=1e-9)
+    for cells in (*survey.partitions(members["first"]), members["key"]):
+        ranks = _centred(ranks, cells, fewest=8)
+    return ranks
+
+
+def _centred(values: np.ndarray, cells: np.ndarray, *, fewest: int = 1) -> np.ndarray:
+    """(n, k) values less their cell's mean, in the cells that hold at least ``fewest``."""
+    _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    means = np.stack([np.bincount(cells, column) / sizes for column in values.T], 1)
+    return np.asarray(values - (means * (sizes >= fewest)[:, None])[cells])
 
 
 def _balanced(survey: Survey) -> float:

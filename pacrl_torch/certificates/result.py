@@ -16,6 +16,7 @@ from ..data.clock import Clock
 from ..data.fingerprint import Fingerprint, distinct
 from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
+from ..features.discrete import StateAction
 from ..features.saveable import Saveable
 from ..io.saving import FilePath, load, save, unused
 from ..models.policy import TargetPolicy
@@ -58,13 +59,18 @@ class Result(Saveable, name="result"):
     probe: Tensor | None = None
     clock: Clock | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
+    action_vocabulary: Vocabulary | None = None
 
     def __post_init__(self) -> None:
         carried = () if self.posterior is None else self.posterior.fingerprints
         self.fingerprints = distinct((*carried, *self.fingerprints))
         if self.posterior is not None:  # it travels alone, as a prior
             self.posterior.vocabulary = self.vocabulary
+            self.posterior.action_vocabulary = self.action_vocabulary
             self.posterior.fingerprints = self.fingerprints
+            if self.probe is not None:  # without a policy, such observations end in their action
+                paired = self.policy is None and isinstance(self.posterior.features, StateAction)
+                self.posterior.probe = self.probe[:, :-1] if paired else self.probe
 
     def arguments(self) -> dict[str, Any]:
         return dict(vars(self)) | ({} if self.posterior is None else {"fingerprints": ()})
@@ -162,6 +168,7 @@ def result_of(
         prior_weights=tuple(prior_weights),
         policy=policy,
         vocabulary=sample.source.vocabulary,
+        action_vocabulary=None if policy is None else sample.first.data.action_vocabulary,
         probe=sample.probe.clone(),
         clock=sample.clock,
         **more,

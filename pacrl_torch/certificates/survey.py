@@ -19,7 +19,8 @@ LAGS = (1, 8, 64)  # steps after which a sampled episode's state is kept
 AXES = 8  # wider observations are summed into this many coordinates
 FEW_UNITS = 20  # fewer are cut into pieces, so that one long run has many keys too
 _PIECE = 64
-_SAMPLE_SIZES = (SAMPLED, 1024, 1024, 2**15)
+_SAMPLE_SIZES = (SAMPLED, 1024, 1024, 2**14, 2**15)
+_LATEST = 7  # episodes that are kept from the end of a cluster or group, besides its first
 _BITS = 15
 
 Columns = dict[str, np.ndarray]
@@ -38,6 +39,9 @@ class Survey:
             episodes gives the points and ``keys`` of a ``path``, at step 0 and after each of
             `LAGS`, and whether it is ``alive`` then.
         heads: the first units in the order of their ids, and in that of their rows.
+        members: episodes of the clusters or groups that a hash chose, in the order of their rows.
+            Each has its ``first`` point and that state's ``key``, how many episodes of its unit
+            came ``before`` and ``after`` it, and ``outcomes``: total reward, length, termination.
         sequence: the keys of the first units' episodes, in the order of their ids.
         units, grouped, width: the number of units; whether they are groups; a state's numbers.
         gather: joins an array with those of the other processes, along its first axis.
@@ -46,6 +50,7 @@ class Survey:
     tables: Columns
     sample: Columns
     heads: tuple[Columns, Columns]
+    members: Columns
     sequence: np.ndarray
     units: int
     grouped: bool
@@ -121,7 +126,7 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
         units, tables = int(everyone.sum()), {k: merge(gather(v)) for k, v in tables.items()}
         joined = [{k: gather(v) for k, v in sample.items()} for sample in samples]
         samples = list(map(_smallest, _SAMPLE_SIZES, joined))
-    sample, by_id, by_row, sequence = samples
+    sample, by_id, by_row, members, sequence = samples
     # Episodes that seldom recur are told apart without their order.
     keys = sequence["keys"][: None if len(tables["episodes"]) < KEPT else 0]
     data = episodes.data
@@ -129,6 +134,7 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
         tables | {"runs": count_runs(keys)},
         sample,
         (by_id, by_row),
+        members,
         keys,
         units,
         grouped=data.group_ids is not None and data.cluster_ids is None,
@@ -165,6 +171,7 @@ class _Batch:
         self.lasts = np.append(self.firsts[1:], len(self.data)) - 1
         self.open = ~self.data.terminations.cpu().numpy()[self.lasts]
         states = state_keys(self.data.observations, vocabulary)
+        self.start_keys = states[self.starts]
         self.first_keys, self.last_keys = states[self.firsts], self._keys_after(self.lasts)
         starts, ends, self.order = self.starts, self.last_keys, self.ids
         if len(self.leads) < FEW_UNITS:
@@ -190,6 +197,7 @@ class _Batch:
     def samples(self) -> list[Columns]:
         rows = self.episodes.order if self.data.file_rows is None else self.data.file_rows
         orders = (mix(self.ids), self.ids, rows.cpu().numpy()[self.firsts])
+        members = self._members(orders[0], rows.cpu().numpy())
         chosen = [_least(order, size) for order, size in zip(orders, _SAMPLE_SIZES, strict=False)]
         sample, *heads = (
             {
@@ -202,7 +210,28 @@ class _Batch:
         )
         early = slice(_SAMPLE_SIZES[-1])  # a batch's units are in the order of their ids
         sequence = {"order": self.order[early], "keys": self.contents[early]}
-        return [sample | self._paths(chosen[0], sample["order"]), *heads, sequence]
+        return [sample | self._paths(chosen[0], sample["order"]), *heads, members, sequence]
+
+    def _members(self, hashes: np.ndarray, rows: np.ndarray) -> Columns:
+        named = self.data.cluster_ids is not None or self.data.group_ids is not None
+        starts = self.starts[: None if named else 0]
+        places = np.arange(len(starts))
+        units = self.leads.searchsorted(places, "right") - 1
+        before = places - self.leads[units]
+        after = np.bincount(units)[units] - before - 1
+        kept = (before == 0) | (after < _LATEST)
+        picked = np.lexsort((rows[starts], units))[kept]
+        totals = np.add.reduceat(self.data.rewards.cpu().numpy(), starts)[picked]
+        starts, lengths = starts[picked], self.lengths[picked]
+        ended = self.data.terminations.cpu().numpy()[starts + lengths - 1]
+        return {
+            "order": hashes[units[kept]],
+            "first": as_points(_rows(self.data.observations, starts)),
+            "key": self.start_keys[picked],
+            "before": before[kept],
+            "after": after[kept],
+            "outcomes": np.stack([totals, lengths, ended], 1),
+        }
 
     def _paths(self, units: np.ndarray, hashes: np.ndarray) -> Columns:
         sizes = np.append(self.leads, len(self.starts))[units + 1] - self.leads[units]

@@ -75,3 +75,15 @@ def check_at_least(number: float, least: float, name: str) -> float:
     if not isinstance(number, Real | Tensor) or not least <= number < math.inf:
         raise ValueError(f"{name} is {number!r}. Pass a finite number of at least {least:g}.")
     return float(number)
+
+
+def check_actions(actions: Tensor) -> Tensor:
+    """Return (n,) int64 actions, as action values need them."""
+    if (parts := actions.shape[1:].numel()) != 1 and (actions == actions.long()).all():
+        raise ValueError(
+            f"Each action has {parts} parts, but action values need one number for it; number the "
+            "combinations with numpy.unique(actions, axis=0, return_inverse=True)[1]."
+        )
+    if (actions != actions.long()).any() or (actions < 0).any():
+        raise ValueError("Q-functions need discrete actions: number them 0, 1, 2 and so on.")
+    return actions.reshape(-1).long()

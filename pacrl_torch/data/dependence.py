@@ -47,4 +47,7 @@ def depends(first: np.ndarray, second: np.ndarray, *, given: np.ndarray) -> bool
         shuffled.append(statistic((given + generator.random(len(given))).argsort()))
         if shuffled[-1] >= observed - 1e-9:
             return False
-    return bool(observed > np.mean(shuffled) + DEVIATIONS * np.std(shuffled))
+    # With few cells the statistic is a skewed χ², so the margin gains ten of its units.
+    mean, variance = np.mean(shuffled), np.var(shuffled)
+    unit = variance / max(2 * (mean - given.max() - 1), 1e-12)  # each value of `given` adds 1
+    return bool(observed > mean + DEVIATIONS * np.sqrt(variance) + 10 * unit)

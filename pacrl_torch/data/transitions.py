@@ -53,7 +53,7 @@ class Transitions:
 
     Attributes:
         file_rows: (n,) the row of the file that each transition came from, for error messages.
-        vocabulary: the names of text-valued states, where a file had them.
+        vocabulary, action_vocabulary: the names of text-valued states and actions, from a file.
         lost_episodes: episodes that a file began but that hold no whole transition. A certificate
             counts them at their worst, since leaving them out would bias the first states. A group
             or cluster counts here once, and only if it lost all of its episodes.
@@ -74,6 +74,7 @@ class Transitions:
     file_rows: Tensor | None = None
     lost_siblings: Tensor | None = None
     vocabulary: Vocabulary | None = None
+    action_vocabulary: Vocabulary | None = None
     lost_episodes: int = 0
     last_steps_dropped: bool = False
     resets: Literal["as_logged"] | None = None
@@ -156,8 +157,10 @@ class Transitions:
         for name in FIELDS:
             if len({getattr(part, name) is None for part in parts}) != 1:
                 raise ValueError(f"Give {name} in all of the parts, or in none.")
-        if len({part.vocabulary for part in parts}) != 1:
-            raise ValueError("The parts code their text states differently. Load them together.")
+        if len({(part.vocabulary, part.action_vocabulary) for part in parts}) != 1:
+            raise ValueError(
+                "The parts code their text states or actions differently. Load them together."
+            )
         whole = parts[0]._map(
             lambda name: torch.cat([getattr(part, name) for part in parts]), FIELDS
         )
@@ -183,6 +186,7 @@ class Transitions:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
         mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
         mapped.last_steps_dropped, mapped.resets = self.last_steps_dropped, self.resets
+        mapped.action_vocabulary = self.action_vocabulary
         return mapped
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..certificates.sample import Sample
-from ..features.automatic import choose_features
+from ..data.checks import check_actions
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import StateAction
+from ..features.renamed import SAME_NAMES, choose_by_name
 from ..features.timed import with_clock
 from ..models.policy import TargetPolicy, count_actions
 from ..models.prior import GaussianPrior, by_name, copy_prior
@@ -46,6 +47,12 @@ class Ingredients:
                 self._actions = max(self.priors[0].size // self._features.size, 1)
         self.policy: TargetPolicy | None = None
         if policy is not None:
+            data = sample.first.data
+            assert data.actions is not None
+            check_actions(data.actions)
+            codings = {each.action_vocabulary for each in self.priors} | {data.action_vocabulary}
+            if len(codings - {None}) > 1:
+                raise ValueError(f"A prior and the data name different actions. {SAME_NAMES}")
             self._policy = frozen(policy, sample.probe, "policy")
             self.policy = self.policy_on(sample)
 
@@ -69,7 +76,8 @@ class Ingredients:
         """The features and the policy of a fit, which owe nothing to any other fold."""
         features = self._features
         if features is None:
-            features = choose_features(training.untimed(training.states())).to(training.device)
+            states = training.untimed(training.states())
+            features = choose_by_name(states, training.source.vocabulary).to(training.device)
         if self.policy is None:
             return with_clock(features, training.clock), None
         policy = self.policy_on(training)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..data.vocabulary import Vocabulary
-from .adapted import StateTable
+from .adapted import SmoothMixture, StateTable
+from .automatic import choose_features
 from .base import FeatureMap, as_points
 from .discrete import as_indices
 from .rows import Rows
@@ -27,8 +28,9 @@ class Renamed(FeatureMap, name="renamed"):
         for axis, (old, new) in enumerate(zip(known.names, given.names, strict=True)):
             if old is None or new is None:
                 continue
-            # Only a table has a feature for the states that it has not seen.
-            if (unseen := set(new) - set(old)) and not isinstance(features, StateTable):
+            # Only automatic features accept states that they have not seen.
+            automatic = isinstance(features, StateTable | SmoothMixture)
+            if (unseen := set(new) - set(old)) and not automatic:
                 raise ValueError(f"The prior has no weight for {min(unseen)!r}. {SAME_NAMES}")
             codes = {name: code for code, name in enumerate(old)}
             self.codes[axis] = torch.tensor([codes.get(name, len(old)) for name in new])
@@ -50,3 +52,16 @@ class Renamed(FeatureMap, name="renamed"):
     @property
     def roughness(self) -> Tensor | None:
         return self.features.roughness
+
+
+def choose_by_name(observations: Tensor, given: Vocabulary | None) -> FeatureMap:
+    """`choose_features`, unaffected by the names in ``given`` that the observations lack."""
+    if given is None:
+        return choose_features(observations)
+    points, seen = observations.reshape(len(observations), -1).clone(), list(given.names)
+    for axis, names in enumerate(given.names):
+        if names is not None:
+            codes, points[:, axis] = points[:, axis].long().unique(return_inverse=True)
+            seen[axis] = tuple(names[code] for code in codes.tolist())
+    features, known = choose_features(points), Vocabulary(tuple(seen))
+    return features if known == given else Renamed(features, known, given)

@@ -128,6 +128,7 @@ class ParquetStream(TransitionStream):
             rows, lost = fields.pop("file_rows"), fields.pop("lost_siblings", None)
             batch = Transitions(**fields, resets="as_logged")
             batch.file_rows, batch.lost_siblings = rows, lost
+            batch.action_vocabulary = self.action_vocabulary
             yield batch
 
     def total(self, tensor: Tensor) -> Tensor:

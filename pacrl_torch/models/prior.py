@@ -33,9 +33,10 @@ class GaussianPrior(Gaussian):
         covariance: K, a positive definite (d, d) matrix, in place of ``std``.
         features: the feature map that the weights belong to, if it should travel with them. It is
             no submodule: ``parameters``, ``state_dict`` and ``to`` leave it alone.
-        vocabulary: the names of the states that ``features`` reads, if they had any.
+        vocabulary, action_vocabulary: the names of the states and actions, if they had any.
+        probe: a few observations, on which a saved file records the outputs of a callable.
         fingerprints: of the data that the prior was fitted to, which it cannot help to certify.
-            `Result.as_prior` fills in these two.
+            `Result.as_prior` fills in these four.
 
     >>> GaussianPrior([1.0, 2.0], std=0.5).variance().tolist()
     [0.25, 0.25]
@@ -54,6 +55,8 @@ class GaussianPrior(Gaussian):
         covariance: Any = None,
         features: Any = None,
         vocabulary: Vocabulary | None = None,
+        action_vocabulary: Vocabulary | None = None,
+        probe: Tensor | None = None,
         fingerprints: Sequence[Fingerprint] = (),
     ) -> None:
         super().__init__()
@@ -77,12 +80,13 @@ class GaussianPrior(Gaussian):
         self.register_buffer("precision_diagonal", precision_diagonal.to(centre.device))
         object.__setattr__(self, "features", features)
         self.vocabulary, self.fingerprints = vocabulary, tuple(fingerprints)
+        self.action_vocabulary, self.probe = action_vocabulary, probe
 
     def arguments(self) -> dict[str, Any]:
         """Keyword arguments that rebuild this prior."""
         spread = {"std": self.root} if self.is_diagonal else {"covariance": self.covariance()}
-        carried = {"vocabulary": self.vocabulary, "fingerprints": self.fingerprints}
-        return {"mean": self.mean, **spread, "features": self.features, **carried}
+        carried = ("features", "vocabulary", "action_vocabulary", "probe", "fingerprints")
+        return {"mean": self.mean, **spread, **{name: vars(self)[name] for name in carried}}
 
     @property
     def mean(self) -> Tensor:

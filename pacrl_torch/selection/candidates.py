@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.checks import check_actions
 from ..data.transitions import Transitions
 from ..features.base import call_on
 
@@ -83,10 +84,7 @@ def logged_actions(data: Transitions) -> Tensor:
     """The (n,) int64 actions; zeros if the data has none."""
     if data.actions is None:
         return data.rewards.new_zeros(len(data), dtype=torch.int64)
-    actions = data.actions.reshape(len(data), -1)
-    if actions.shape[1] != 1 or (actions != actions.long()).any() or (actions < 0).any():
-        raise ValueError("Q-functions need discrete actions: number them 0, 1, 2 and so on.")
-    return actions[:, 0].long()
+    return check_actions(data.actions)
 
 
 def as_array(values: Any) -> Tensor:

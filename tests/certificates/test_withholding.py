@@ -1,13 +1,17 @@
 """The checks as a user meets them: through evaluate, certify, PACBayesLoss, files and streams."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import pacrl_torch as pacrl
+from pacrl_torch.certificates import certifier
+from pacrl_torch.data.splits import blocks, fold_of
 from pacrl_torch.domains.worlds import ring
+from pacrl_torch.evaluation.stages import Stages
 
 COINS = {"gamma": 1, "return_range": (0, 1)}
 TASK = {"gamma": 0.8, "reward_range": (0, 1)}
@@ -123,6 +127,60 @@ def test_a_name_that_a_prior_lacks_is_unseen_or_refused(tmp_path):
     assert automatic.value(["a", "d"]).tolist() == pytest.approx([0, 0.75], abs=0.02)
     with pytest.raises(ValueError, match=r"no weight for 'a'.*text="):
         pacrl.evaluate(new, prior=pacrl.evaluate(old, pacrl.OneHot(3), **COINS).as_prior(), **COINS)
+
+
+def test_a_fold_is_fitted_alike_whatever_names_the_other_holds(monkeypatch, tmp_path):
+    fits, fit = [], Stages.fit
+    monkeypatch.setattr(Stages, "fit", lambda *given: fits.append(fit(*given)) or fits[-1])
+    random, values = np.random.default_rng(0), []
+    names, levels = random.choice(list("acx"), 200), random.random(200)
+    states = [[name, level] for name in "acx" for level in (0.1, 0.5, 0.9)]
+    rows = {"episode": range(200), "reward": (levels + (names == "c")) / 2, "terminated": True}
+    for name in "ab":
+        names[int(fold_of(blocks(torch.arange(200), 0)).argmax())] = name
+        data = pacrl.load(pd.DataFrame({"obs_0": names, "obs_1": levels, **rows}))
+        fits.clear()
+        result = pacrl.evaluate(data, **COINS)
+        values.append(fits[0].function(data.vocabulary.encode(states)))
+    assert torch.equal(*values)
+    result.save(tmp_path / "result")
+    assert torch.equal(pacrl.load_result(tmp_path / "result").value(states), result.value(states))
+
+
+@pytest.mark.parametrize("read", [pacrl.load, pacrl.stream])
+def test_a_prior_for_other_action_names_is_refused(read, tmp_path):
+    def logs(names, seed, **options):
+        actions = np.random.default_rng(seed).choice(names, 100)
+        rows = {"episode": range(100), "state": 0, "action": actions, "terminated": True}
+        pd.DataFrame(rows).assign(reward=1.0 * (actions == "go")).to_parquet(tmp_path / "a.pq")
+        return read(tmp_path / "a.pq", **options)
+
+    def fitted(data, prior=None):
+        return pacrl.evaluate(data, prior=prior, policy=lambda s: torch.ones(len(s)), **COINS)
+
+    fitted(logs(["go", "stop"], 0)).save(tmp_path / "result")
+    prior = pacrl.load_prior(tmp_path / "result")
+    with pytest.raises(ValueError, match=r"different actions.*text="):
+        fitted(logs(["back", "go"], 1), prior)
+    text = {"action": ["stop", "go", "back"]}
+    prior = fitted(logs(["go", "stop"], 0, text=text)).as_prior()
+    result = fitted(logs(["stop", "go"], 1, text=text), prior)
+    assert result.action_value([0])[0].tolist() == pytest.approx([0, 1], abs=0.1)
+
+
+def test_a_wider_prior_keeps_the_names_and_the_fingerprints(tmp_path):
+    data = visits(tmp_path / "all.csv", "abcd", 0)
+    prior = pacrl.evaluate(data, **COINS).as_prior(std=1)
+    assert prior.vocabulary == data.vocabulary
+    assert withheld(pacrl.evaluate(data, prior=prior, **COINS), "same data")
+
+
+def test_bounds_that_cross_are_a_refutation(monkeypatch):
+    """Every reward is 1 after a start that pays 0, so first states are not stationary."""
+    monkeypatch.setattr(certifier, "objection", lambda *_: None)
+    data = pacrl.FiniteMDP([[0, 1], [0, 1]], [0, 1], gamma=0.8, first=[1, 0]).sample(500, 8, seed=0)
+    options = {"stationary": True, "horizon": 1, **TASK}
+    assert withheld(pacrl.certify(lambda states: 0.0 * states, data, **options), "cross")
 
 
 def middle(states):

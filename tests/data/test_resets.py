@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pacrl_torch as pacrl
+from studies.audit.cases import all_cases
 
 NAMES = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 
@@ -55,6 +56,11 @@ def refusal(build, *args, **options):
 
 def test_valid_logs_of_finite_processes_pass():
     assert not any(refusal(pacrl.Transitions, **finite_log(seed)) for seed in range(150))
+
+
+def test_a_chance_gap_in_a_table_of_few_cells_is_no_reset():
+    """Here last steps differ from the others by a χ² of 27 on 4 degrees of freedom."""
+    assert refusal(all_cases()["target_one_fold"].sample, 13) is None
 
 
 def gym_log(name, limit, steps, seed=0):

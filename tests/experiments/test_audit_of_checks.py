@@ -11,7 +11,9 @@ from studies.audit.coverage import Coverage, measure_coverage
 CASES = all_cases()
 
 
-@pytest.mark.parametrize("name", ["chunks", "copies", "groups_by_state", "reset_stationary"])
+@pytest.mark.parametrize(
+    "name", ["clusters_retried", "chunks", "copies", "groups_by_state", "reset_stationary"]
+)
 def test_without_the_checks_a_certificate_is_false(name, monkeypatch):
     monkeypatch.setattr(certifier, "objection", lambda *_: None)
     assert measure_coverage(CASES[name], range(12)).misses >= 3

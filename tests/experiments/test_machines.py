@@ -109,3 +109,17 @@ def test_sigterm_leaves_no_copy_of_the_data(tmp_path, repository):
         run.terminate()
     assert run.returncode == 128 + signal.SIGTERM
     assert not list(scratch.glob("pacrl-*"))
+
+
+def test_a_python_that_hydra_cannot_run_on_is_named(train, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"3\.11 to 3\.13"):
+        patch.setattr(sys, "version_info", (3, 14, 0))
+        train()
+
+
+def test_a_saved_prior_does_not_certify_the_logs_that_made_it(train, capsys):
+    duckdb.sql(LOGS.replace("i % 2 AS reward", "hash(i) % 99 / 99 AS reward")).to_csv("a.csv")
+    train(*DECLARED, "domain.path=a.csv", "hydra.run.dir=first")
+    assert "same data" not in capsys.readouterr().out
+    train(*DECLARED, "domain.path=a.csv", "prior=file", "prior.path=first/posterior.safetensors")
+    assert "same data" in " ".join(capsys.readouterr().out.split())

@@ -122,6 +122,11 @@ def test_features_of_a_state_and_action_are_probed_on_the_state(tmp_path):
     assert torch.equal(loaded.value(states), result.value(states))
     with pytest.raises(ValueError, match="Pass the original"):
         pacrl.load_result(tmp_path / "result", lambda states: -own_features(states))
+    pacrl.save(result.as_prior(), tmp_path / "prior")
+    assert torch.equal(
+        pacrl.load_prior(tmp_path / "prior", own_features).probe.unique(),
+        DATA.observations.unique(),
+    )
 
 
 def test_a_prior_is_checked_on_the_probe_that_it_was_saved_with(tmp_path):
@@ -130,6 +135,16 @@ def test_a_prior_is_checked_on_the_probe_that_it_was_saved_with(tmp_path):
     assert pacrl.load_prior(tmp_path / "prior", own_features).mean.tolist() == [1, 2]
     with pytest.raises(ValueError, match="Pass the original"):
         pacrl.load_prior(tmp_path / "prior", lambda states: -own_features(states))
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": rightward}, {"finite_horizon": 4}])
+def test_a_results_prior_brings_its_own_probe(options, tmp_path):
+    result, path = pacrl.evaluate(DATA, own_features, **options, **OPTIONS), tmp_path / "prior"
+    for prior in (result.as_prior(), result.as_prior(std=1)):
+        pacrl.save(prior, path)
+        pacrl.save(pacrl.load_prior(path, own_features), path)
+        with pytest.raises(ValueError, match="Pass the original"):
+            pacrl.load_prior(path, lambda states: -own_features(states))
 
 
 def test_logged_observations_are_stored_only_for_a_callable(tmp_path):

@@ -199,11 +199,14 @@ def _dependent_units() -> dict[str, Case]:
     lazy, slow = worlds.lazy_ring(12, 0.97), worlds.slow_mixing()
     chunks = _given("chunks", "in order", lazy, 300, 20, log=habits.chunked, flaw="chunks")
     shuffled = partial(habits.chunked, shuffle=True)
+    coins = partial(replace, _given("clusters", "", worlds.coin_flips(1), 2000, None))
     uneven = worlds.lazy_ring(60, 0.97).replace(first=[0.82] + [0.18 / 59] * 59)
     return {
         "clusters": _given(
             "clusters", "20 patients", worlds.hidden_trap(), 20, 400, log=habits.clustered
         ),
+        "clusters_trait": coins(setting="size follows a trait", log=habits.sized_by_trait),
+        "clusters_retried": coins(setting="retry until paid", log=habits.retried, flaw="predicts"),
         "chunks": chunks,
         "chunks_shuffled": replace(chunks, setting="shuffled", log=shuffled),
         "chunks_unfinished": replace(

@@ -67,3 +67,18 @@ def with_lost_rollouts(case: Case, seed: int) -> Transitions:
         path = Path(folder, "logs.npz")
         np.savez(path, **{name: getattr(data, name).numpy() for name in names})
         return load(path)
+
+
+def retried(case: Case, seed: int) -> Transitions:
+    """Each cluster repeats a one-step episode until it is paid."""
+    data = case.sample(seed)
+    return relabel(data, cluster_ids=(data.rewards.cumsum(0) - data.rewards).long())
+
+
+def sized_by_trait(case: Case, seed: int) -> Transitions:
+    """A patient who is paid more often also has more one-step episodes. The mean chance is 1/2."""
+    data, random = case.sample(seed), np.random.default_rng(seed)
+    chances = random.random(len(data) // 8)
+    patients = np.arange(len(chances)).repeat(1 + random.binomial(7, chances))
+    paid = random.random(len(patients)) < chances[patients]
+    return relabel(data[: len(patients)], rewards=paid, cluster_ids=patients)
