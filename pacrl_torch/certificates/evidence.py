@@ -60,12 +60,10 @@ def more_arrive(arrivals: np.ndarray, departures: np.ndarray) -> float:
 
 
 def one_sided(terms: np.ndarray) -> np.ndarray:
-    """(k,) evidence that the (n, k) terms, of size about 1, are not symmetric about 0.
-
-    The wealth exp(b·Σx - b²·Σx²/2) is averaged over a standard normal stake b.
-    """
-    spread = 1 + np.square(terms).sum(0)
-    return np.asarray((terms.sum(0) ** 2 / spread - np.log(spread)) / 2)
+    """(k,) evidence that (n, k) terms, clipped to [-1, 1], have a mean other than 0."""
+    stakes = np.outer([-1, 1], [0.1, 0.35, 0.99]).ravel()
+    wealth = np.log1p(terms.clip(-1, 1)[..., None] * stakes).sum(0)
+    return np.array([pooled(column) for column in wealth])
 
 
 def too_regular(counts: np.ndarray) -> float:

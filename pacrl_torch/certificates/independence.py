@@ -90,9 +90,11 @@ def sized_by_outcome(survey: Survey) -> str | None:
     before, last = members["before"], members["after"] == 0
     if last.all():
         return None
-    surprises = _surprises(survey, members)
-    latest = surprises[last & (before > 0)]
-    changes = latest - surprises[~last & (before == 0)][: len(latest)]  # the sample may cut a unit
+    surprises, within = _surprises(survey, members)
+    if before.max() == 1:  # two episodes cannot tell a stop from a trait with a trend, so be safe
+        within = surprises
+    latest = within[last & (before > 0)]
+    changes = latest - within[~last & (before == 0)][: len(latest)]  # the sample may cut a unit
     stops = _centred(last[:, None].astype(float), before) * _centred(surprises, before)
     if pooled(np.minimum(one_sided(changes), one_sided(stops))) < DECISIVE:
         return None
@@ -104,14 +106,15 @@ def sized_by_outcome(survey: Survey) -> str | None:
     )
 
 
-def _surprises(survey: Survey, members: Columns) -> np.ndarray:
-    """(episodes, outcomes) ranks in [0, 1], less what the first states explain of them."""
+def _surprises(survey: Survey, members: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """(episodes, outcomes) ranks in [0, 1], less what first states explain; and the units too."""
     columns = [(np.sort(outcome), outcome) for outcome in members["outcomes"].T]
     ranks = np.stack([ordered.searchsorted(own) / len(own) for ordered, own in columns], 1)
-    ranks = ranks / ranks.max(0).clip(min=1e-9)
+    ranks = within = ranks / ranks.max(0).clip(min=1e-9)
     for cells in (*survey.partitions(members["first"]), members["key"]):
         ranks = _centred(ranks, cells, fewest=8)
-    return ranks
+        within = _centred(_centred(within, members["order"]), cells, fewest=8)
+    return ranks, within
 
 
 def _centred(values: np.ndarray, cells: np.ndarray, *, fewest: int = 1) -> np.ndarray:

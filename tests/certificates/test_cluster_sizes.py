@@ -42,6 +42,7 @@ def trait(rng):
 VALID = {
     "sizes by chance": lambda r: visits(coins(r, 0.5), coins(r, 0.3)),
     "a trait": lambda r: visits(coins(r, t := trait(r)), coins(r, t)),
+    "a trait and a counter": lambda r: visits(coins(r, t := trait(r)), coins(r, t), VISITS),
     "a hidden trend": lambda r: visits(coins(r, VISITS / 12), coins(r, 0.3)),
     "a stop at a first state": lambda r: visits(coins(r, 0.1 + 0.8 * (s := coins(r, 0.3))), s, s),
     "a stop at a level": lambda r: visits(np.tanh(s := walk(r)), s > 1, s),
@@ -54,6 +55,8 @@ BIASED = {
     "groups": lambda r: visits(won := coins(r, 0.5), won, ids="group_ids"),
     "a rare death": lambda r: visits(died := coins(r, 0.02), died),
     "one more try": lambda r: visits(won := coins(r, 0.5), won | (VISITS == 1)),
+    "counted tries": lambda r: visits(won := coins(r, 0.5), won, VISITS),
+    "a second line": lambda r: visits(won := coins(r, 0.5), won | (VISITS == 1), VISITS),
     "two in a row": lambda r: visits(w := coins(r, 0.5), w & np.roll(w, 1, 1) & (VISITS > 0)),
     "a tendency": lambda r: visits(won := coins(r, 0.5), coins(r, 0.2 + 0.3 * won), walk(r)),
     "a trait too": lambda r: visits(won := coins(r, trait(r)), won),
