@@ -66,7 +66,7 @@ def certificate(
             fixed=fixed,
             steps=steps,
         ),
-        visited_steps=steps,
+        visited_steps=steps and min(steps, declared.finite_horizon or steps),
         units=sum(outcome.held_out.units for outcome in outcomes),
         horizon=held.horizon,
     )
@@ -164,4 +164,4 @@ def _policy_value(
         found.append(widen.new_tensor(shares) @ around + widen * bias)
     ends = torch.stack(found) + widen * held.sample.drift
     low, high = (min(max(float(end), 0), 1) for end in (ends[:, 0].max(), ends[:, 1].min()))
-    return limits.low + low * limits.width, limits.low + high * limits.width
+    return limits.low + low * limits.width, min(limits.low + high * limits.width, limits.high)

@@ -43,6 +43,7 @@ class Census(NamedTuple):
     terminated: int
     rows: int
     longest: int
+    rewards: float
     tail_costs: Tensor
 
 
@@ -137,7 +138,7 @@ class Sample:
     def census(self) -> Census:
         """Count the units; see also `check_together`."""
         declared, longest = self.declared, self.lost.new_ones(1)
-        counts = torch.zeros(5 + len(HORIZONS), dtype=torch.float64, device=self.device)
+        counts = torch.zeros(6 + len(HORIZONS), dtype=torch.float64, device=self.device)
         for part in self.units():
             if declared.limits is not None and not isinstance(self.source, InMemory):
                 check_returns(part, declared.limits, declared.gamma)
@@ -146,7 +147,7 @@ class Sample:
         units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
         longest = self.source.gather(longest).max()
         return Census(
-            units + lost, episodes_seen + lost, terminated, rows, int(longest), counts[4:]
+            units + lost, episodes_seen + lost, terminated, rows, int(longest), float(counts[4]), counts[5:]
         )
 
     @cached_property
@@ -199,7 +200,7 @@ class Sample:
     def _count(self, episodes: Episodes) -> Tensor:
         ended, costs = episodes.terminated, tail_costs(episodes, self.declared.gamma)
         sizes = [int(episodes.leads.sum()), len(ended), int(ended.sum()), len(episodes.data)]
-        return torch.cat([costs.new_tensor(sizes), costs])
+        return torch.cat([costs.new_tensor(sizes), episodes.data.rewards.sum()[None], costs])
 
 
 def check_together(sample: Sample, parts: Sequence[Sample]) -> None:

@@ -202,10 +202,12 @@ def _quasi_newton(
     """L-BFGS-B, whose memory grows only linearly with the number of parameters."""
     from scipy import optimize
 
+    highest = function(start)[0] / unit
+
     def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = function(point)
         if not (math.isfinite(value) and np.isfinite(slope).all()):  # make the line search retreat
-            return 1e30, np.zeros_like(slope)
+            return highest + abs(highest) + 1, np.zeros_like(slope)
         return value / unit, slope / unit
 
     options = {"maxfun": steps, "maxiter": steps, "ftol": phase.tolerance, "gtol": phase.slope}

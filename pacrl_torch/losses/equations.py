@@ -1,5 +1,6 @@
 """The sample's Bellman equations, as noisy linear observations of the weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -82,8 +83,10 @@ def equal_weights(moments: Moments, sizes: Tensor) -> Tensor:
 
 def gaussian_cost(residual: Tensor, covariance: Tensor) -> Tensor:
     """½rᵀC⁻¹r + ½ ln det C. Its gradient reuses C⁻¹, at a third of the cost of autograd's."""
+    root, failed = torch.linalg.cholesky_ex(covariance.detach() + _jitter(covariance.detach()))
+    if failed:  # at scales so far apart that rounding shows; a line search then retreats
+        return covariance.trace() * math.inf
     with torch.no_grad():
-        root = cholesky(covariance)
         inverse = torch.cholesky_inverse(root)
         solved = inverse @ residual
         value = residual @ solved / 2 + root.diagonal().log().sum()
@@ -93,4 +96,8 @@ def gaussian_cost(residual: Tensor, covariance: Tensor) -> Tensor:
 
 def cholesky(matrix: Tensor, jitter: float = 1e-13) -> Tensor:
     """The factor of a positive definite matrix, which rounding may have made slightly singular."""
-    return torch.linalg.cholesky(matrix + (jitter * len(matrix) * matrix.diagonal()).diag())
+    return torch.linalg.cholesky(matrix + _jitter(matrix, jitter))
+
+
+def _jitter(matrix: Tensor, share: float = 1e-13) -> Tensor:
+    return (share * len(matrix) * matrix.diagonal()).diag()

@@ -24,7 +24,6 @@ STRUCTURES = ("auto", "smooth", "sparse", "independent")
 # if every reward lasted for the whole horizon. It is wide below, so that useless shapes can vanish.
 USUAL_SCALE, SPREAD_ABOVE, SPREAD_BELOW = 1e-3, 4.0, 20.0
 DISTRUST = 3.0  # nats that it costs to drop the priors altogether
-SURPRISES = 3.0  # unseen rows whose residual is as large as the spread of a prior's values
 
 
 class PlugInLoss(BoundLoss):
@@ -242,14 +241,7 @@ class PlugInLoss(BoundLoss):
         centre = constant + sum(departures) / max(2 * len(departures), 1)
         pilot = equations.condition(centre, self._units, 0 * one, noises)[1].mean
         squares, freedom = zip(*(equations.unexplained(k, pilot) for k in kinds), strict=True)
-        # A fit may leave no residual, and a small sample may lack the events that a prior expects.
-        flat = (prior.mean.to(self.device) for prior in self.priors)
-        spreads = [equations.energy(mean - one * (mean @ steps.phi) / steps.count) for mean in flat]
-        surprise = SURPRISES * min(spreads, default=0.0)
-        levels = [(squares[0] + variance + surprise) / (freedom[0] + 1)]
-        for kind in kinds[1:]:
-            levels.append(
-                (squares[kind] + levels[0] * lengths[kind] + surprise) / (freedom[kind] + 1)
-            )
+        levels = [(squares[0] + variance) / (freedom[0] + 1)]  # one more row, in case none is free
+        levels += [(squares[k] + levels[0] * lengths[k]) / (freedom[k] + 1) for k in kinds[1:]]
         self._noises = torch.stack(levels) + 1e-12 * size
         self._freedom = variance.new_tensor(freedom) / 2 + 0.5

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import torch
@@ -94,9 +94,27 @@ def _batches(sample: Sample) -> Iterator[tuple[Episodes, bool]]:
     empty = True
     for episodes in sample.batches():
         empty = False
-        yield episodes, True
+        yield _anchored(episodes, sample), True
     if empty:
         yield sample.example, False
+
+
+def _anchored(episodes: Episodes, sample: Sample) -> Episodes:
+    """If no log reaches a finite horizon, nothing says what the last logged states are worth.
+
+    Their episodes then end with the return of a process that keeps the log's mean reward and rate
+    of termination for the steps that are left.
+    """
+    census, horizon = sample.census, sample.declared.finite_horizon
+    if horizon is None or census.longest == horizon:
+        return episodes
+    gamma, data, ends = sample.declared.gamma, episodes.data[:], episodes.ends
+    kept = gamma * (1 - census.terminated / census.rows)
+    left = (horizon - episodes.lengths).double() * ~episodes.terminated
+    span = left if kept == 1 else (1 - kept**left) / (1 - kept)
+    data.rewards = data.rewards.index_add(0, ends, gamma * span * census.rewards / census.rows)
+    data.terminations = data.terminations.index_fill(0, ends, True)
+    return replace(episodes, data=data)
 
 
 def _blocks(

@@ -120,3 +120,11 @@ def test_an_action_that_only_the_held_out_fold_shows_changes_no_other_value():
     data.actions[held.nonzero()[0]] = 2
     after = pacrl.evaluate(data, pacrl.OneHot(4), **options).function.members[0]
     assert torch.equal(before.weights, after.weights[:, :2])
+
+
+@pytest.mark.parametrize("logged", [19, 10])
+def test_logs_that_stop_before_the_horizon_still_give_the_level_of_the_values(logged):
+    data = timed_walk(1000, steps=logged, flag="truncations")
+    result = pacrl.evaluate(data, pacrl.OneHot(5), gamma=1, reward_range=(0, 1), finite_horizon=20)
+    for step in (0, logged - 1):
+        assert result.value(STATES, step=step).mean() == pytest.approx(10 - step / 2, abs=0.3)
