@@ -86,7 +86,9 @@ class Certificate(Saveable, name="certificate"):
             if self.vacuous and self.advice:
                 lines.append(f"  Largest term: {self.advice}.")
         if self.visited_error is not None:
-            lines.append(f"Mean squared value error at visited states: at most {self.visited_error:.4g}")
+            lines.append(
+                f"Mean squared value error at visited states: at most {self.visited_error:.4g}"
+            )
         if self.bellman_residual is not None:
             lines.append(f"Mean squared Bellman residual: at most {self.bellman_residual:.4g}")
         if not lines:

@@ -147,7 +147,13 @@ class Sample:
         units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
         longest = self.source.gather(longest).max()
         return Census(
-            units + lost, episodes_seen + lost, terminated, rows, int(longest), float(counts[4]), counts[5:]
+            units + lost,
+            episodes_seen + lost,
+            terminated,
+            rows,
+            int(longest),
+            float(counts[4]),
+            counts[5:],
         )
 
     @cached_property

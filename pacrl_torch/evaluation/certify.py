@@ -12,6 +12,7 @@ from ..certificates.held_out import HeldOut, Outcome
 from ..certificates.result import Result, consulted_results, result_of
 from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
+from ..data.checks import check_actions
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import call_on, frozen
@@ -75,6 +76,11 @@ def certify(
                 f"The result and the data code their text states differently. {SAME_NAMES}"
             )
         if policy is not None:
+            logged = sample.first.data
+            assert logged.actions is not None
+            check_actions(logged.actions)
+            if any(s.action_vocabulary not in (None, logged.action_vocabulary) for s in sources):
+                raise ValueError(f"The result and the data name different actions. {SAME_NAMES}")
             actions = call_on(fixed, sample.probe[:2]).shape[1:].numel()
             target = TargetPolicy(frozen(policy, sample.probe, "policy"), actions, sample.clock)
     used = fingerprints_of(sources, value_function, policy)

@@ -140,7 +140,7 @@ def evaluate(
         function,
         stated,
         prior_weights=torch.stack([fit.prior_weights for fit in fits]).mean(0).tolist(),
-        posterior=pooled_posterior(fits, outcomes if len(fits) > 1 else ()),
+        posterior=pooled_posterior(fits),
         policy=ingredients.policy,
         lambda_curve=curve,
         fingerprints=(*used, sample.survey.fingerprint),

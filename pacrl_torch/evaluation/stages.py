@@ -14,18 +14,23 @@ from ..losses.descent import Listener, along_lambda, descend
 from ..losses.pac_bayes import PACBayesLoss
 from ..losses.plug_in import PlugInLoss
 from ..models.prior import GaussianPrior, Posterior
-from ..models.value import LinearValue, PosteriorValue
+from ..models.value import LinearValue
 from .ingredients import Ingredients
 
 PosteriorFamily = str | Callable[[PlugInLoss], Posterior]
 
 
 class Fit(NamedTuple):
-    """What the first stage leaves. ``curve`` is `along_lambda`, if steps were reported."""
+    """What the first stage leaves.
+
+    ``carried`` is the posterior as a prior over the features as they were given, and ``curve`` is
+    `along_lambda`, if steps were reported.
+    """
 
     features: FeatureMap
     posterior: Posterior
     function: LinearValue
+    carried: GaussianPrior
     prior_weights: Tensor
     curve: Tensor | None
 
@@ -42,10 +47,11 @@ class Stages:
     def fit(self, training: Sample, on_step: Listener | None, watched: HeldOut | None) -> Fit:
         """Descend the plug-in loss. ``watched`` only adds its bound to each report."""
         parts = self.ingredients
-        features, policy = parts.for_fold(training)
-        loss = PlugInLoss(training, features, parts.priors, structure=self.structure, policy=policy)
+        given, policy = parts.for_fold(training)
+        loss = PlugInLoss(training, given, parts.priors, structure=self.structure, policy=policy)
         family = self.family
         posterior = loss.posterior(family) if isinstance(family, str) else family(loss)
+        features = given if posterior.size == given.size else loss.features
 
         def report(scalars: dict[str, float]) -> None:
             if watched is not None and "value_error" in watched.declared.deltas:
@@ -57,7 +63,10 @@ class Stages:
         descend(loss, posterior, on_step=on_step and report, **self.schedule)
         curve = along_lambda(loss, posterior) if on_step and parts.priors else None
         function = parts.function(features, posterior.mean)
-        return Fit(features, posterior, function, loss.prior_weights.detach(), curve)
+        mean = posterior.mean if features is given else loss.without_constant(posterior.mean)
+        std = posterior.variance()[: given.size].sqrt().clamp(1e-100, 1e100)
+        carried = GaussianPrior(mean, std=std, features=given)
+        return Fit(features, posterior, function, carried, loss.prior_weights.detach(), curve)
 
     def test(self, fit: Fit, held: HeldOut, on_step: Listener | None) -> Outcome:
         """Descend the proved bound on held-out units, with the fit as the prior.
@@ -75,16 +84,13 @@ class Stages:
         return loss.outcome(posterior)
 
 
-def pooled_posterior(fits: Sequence[Fit], outcomes: Sequence[Outcome] = ()) -> GaussianPrior:
+def pooled_posterior(fits: Sequence[Fit]) -> GaussianPrior:
     """One diagonal Gaussian over the weights, from the fits that share the first one's features."""
-    means = [fit.posterior.mean for fit in fits]
-    for fold, outcome in enumerate(outcomes):
-        if isinstance(outcome.function, PosteriorValue):
-            means[fold] = outcome.function.mean
-    alike = [fold for fold, fit in enumerate(fits) if _same(fit.features, fits[0].features)]
-    mean = torch.stack([means[fold] for fold in alike]).mean(0)
-    variance = torch.stack([fits[fold].posterior.variance() for fold in alike]).mean(0) / len(alike)
-    return GaussianPrior(mean, std=variance.sqrt().clamp(1e-100, 1e100), features=fits[0].features)
+    features = fits[0].carried.features
+    alike = [fit.carried for fit in fits if _same(fit.carried.features, features)]
+    mean = torch.stack([each.mean for each in alike]).mean(0)
+    variance = torch.stack([each.variance() for each in alike]).mean(0) / len(alike)
+    return GaussianPrior(mean, std=variance.sqrt(), features=features)
 
 
 def _same(first: FeatureMap, second: FeatureMap) -> bool:

@@ -28,9 +28,11 @@ class FeatureMap(Saveable, nn.Module):
         entries: how many of them are stored for one observation; less than d if sparse.
         least_scale: a size that each feature is known to reach somewhere, or 0. One that stays
             below it in some data is then faint there, and not in small units.
+        lacks_constant: whether a fit should add an intercept.
     """
 
     least_scale = 0.0
+    lacks_constant = False
 
     def __init_subclass__(cls, *, name: str | None = None) -> None:
         """A user's `encode` gets a copy of the observations, as any function of theirs does."""
@@ -92,6 +94,8 @@ class FeatureMap(Saveable, nn.Module):
 
 class CallableFeatures(FeatureMap):
     """A user's function or module. It sees observations in its parameters' dtype, if it has any."""
+
+    lacks_constant = True
 
     def __init__(self, function: Callable[[Tensor], Any], size: int) -> None:
         super().__init__(size)

@@ -21,7 +21,7 @@ class Renamed(FeatureMap, name="renamed"):
     def __init__(self, features: FeatureMap, known: Vocabulary, given: Vocabulary) -> None:
         super().__init__(features.size, entries=features.entries if features.sparse else None)
         self.features, self.known, self.given = features, known, given
-        self.least_scale = features.least_scale
+        self.least_scale, self.lacks_constant = features.least_scale, features.lacks_constant
         if [old is None for old in known.names] != [new is None for new in given.names]:
             raise ValueError(f"The prior and the data have different text columns. {SAME_NAMES}")
         self.codes: dict[int, Tensor] = {}

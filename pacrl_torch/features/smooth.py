@@ -19,7 +19,7 @@ class RadialFeatures(FeatureMap, name="radial"):
         width: one positive number, or one for each coordinate.
     """
 
-    least_scale = 0.5
+    least_scale, lacks_constant = 0.5, True
     points: Tensor
     width: Tensor
 

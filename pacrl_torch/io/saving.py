@@ -28,7 +28,7 @@ from ..data.clock import Clock
 from ..data.fingerprint import Fingerprint
 from ..data.ranges import ReturnRange
 from ..data.vocabulary import Vocabulary
-from ..features import automatic, discrete, smooth, tiles, timed  # noqa: F401 (they register their names)
+from ..features import automatic, constant, discrete, smooth, tiles, timed  # noqa: F401 (they register their names)
 from ..features.base import CallableFeatures, FeatureMap, call_on, evaluation_copy
 from ..features.saveable import Saveable
 from ..models.prior import GaussianPrior

@@ -15,6 +15,7 @@ from ..data.ranges import ReturnRange
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..features.base import as_features
+from ..features.constant import WithConstant, with_constant
 from ..features.rows import DenseRows
 from ..features.timed import with_clock
 from ..models.base import Gaussian, Snapshot
@@ -76,10 +77,13 @@ class BoundLoss(nn.Module):
 
     Attributes:
         proved: whether the value is a certificate.
+        adds_constant: whether features that lack an intercept get one. A prior that has one brings
+            it along anyway.
         trust: the loss's own λ, if it has one.
     """
 
     proved: ClassVar[bool] = False
+    adds_constant: ClassVar[bool] = False
     trust: UnitInterval | None
 
     def __init__(
@@ -101,6 +105,10 @@ class BoundLoss(nn.Module):
             check_together(sample, [sample])
             features = by_name(features, priors, sample.source.vocabulary)
         self.features = with_clock(as_features(features, sample.probe), sample.clock)
+        if self.adds_constant or any(
+            isinstance(p, GaussianPrior) and isinstance(p.features, WithConstant) for p in priors
+        ):
+            self.features = with_constant(self.features)
         self.priors: Any = nn.ModuleList(
             prior_for(self.features, p).to(sample.device) for p in priors
         )
@@ -160,7 +168,8 @@ class BoundLoss(nn.Module):
             modules = [*posterior.modules(), *self.features.modules()]
             note_training(modules, self.sample.survey.fingerprint)
         snapshot = Snapshot(posterior, self.device)
-        if snapshot.size != self.features.size:
+        spare = self.adds_constant and isinstance(self.features, WithConstant)
+        if snapshot.size not in (self.features.size, self.features.size - spare):
             raise ValueError(
                 f"The posterior has {snapshot.size} weights and the loss {self.features.size}. "
                 "Build both from one prior, or take loss.posterior()."

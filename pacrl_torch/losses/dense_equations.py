@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..bellman.moments import Moments
+from ..features.base import FeatureMap
+from ..features.constant import WithConstant
 from ..models.base import PrecisionForm
 from .equations import TESTED, THIN, Equations, Tested, cholesky, equal_weights
 from .kernels import smooth_shapes
@@ -29,14 +31,20 @@ class DenseEquations(Equations):
     """
 
     def __init__(
-        self, found: Statistics, roughness: Tensor | None, structure: str, own: Sequence[Tensor]
+        self, found: Statistics, features: FeatureMap, structure: str, own: Sequence[Tensor]
     ) -> None:
         self.moments, steps = found.moments, found.moments[0]
         independent = self._unit(found.sizes.pow(-2).diag())
-        smooth = [self._unit(s) for s in smooth_shapes(found.sizes, found.centres, roughness)]
+        smooth = [
+            self._unit(s) for s in smooth_shapes(found.sizes, found.centres, features.roughness)
+        ]
         equal = equal_weights(steps, found.sizes)
+        if isinstance(features, WithConstant):
+            equal = torch.nn.functional.pad(0 * equal[:-1], (0, 1), value=1.0)
         root = cholesky(sum(smooth[:1], independent + equal.outer(equal)))
         self._tests = [_orthogonal(root, each.phi_phi.detach()) for each in self.moments]
+        pairs = zip(self.moments, self._tests, strict=True)
+        self._thin = [THIN * _scatter(each, root, *tests) for each, tests in pairs]
         tests, pooled = self._tests[0]
         self.constant = equal + tests @ (
             (steps.phi - steps.phi_phi @ equal) @ tests / (pooled + 1e-9 * pooled[:1])
@@ -98,9 +106,11 @@ class DenseEquations(Equations):
     def _whiten(self) -> None:
         """(H, y) of each kind, with noise of unit variance. Leading rows stand alone."""
         self._white = []
-        for moments, (tests, pooled) in zip(self.moments, self._tests, strict=True):
+        for moments, (tests, pooled), thin in zip(
+            self.moments, self._tests, self._thin, strict=True
+        ):
             # The flattening fades as the rows outgrow the squared number of equations.
-            doubt = THIN * pooled / (pooled + moments.count / max(len(pooled), 1) ** 2)
+            doubt = thin * pooled / (pooled + moments.count / max(len(pooled), 1) ** 2)
             root = cholesky(tests.T @ moments.phi_phi @ tests + doubt.diag())
             sides = tests.T @ torch.cat([moments.phi_psi, moments.phi_y[:, None]], 1)
             self._white.append(torch.linalg.solve_triangular(root, sides, upper=False))
@@ -133,6 +143,17 @@ class DenseEquations(Equations):
         )
         summed = summed - self.constant.outer(steps.phi @ summed / steps.count)
         return [self._unit(summed @ shape @ summed.T) for shape in shapes]
+
+
+def _scatter(moments: Moments, root: Tensor, tests: Tensor, pooled: Tensor) -> Tensor:
+    """The share of ψᵀθ's energy that the state does not predict, for θ of covariance root·rootᵀ.
+
+    That is the noise in the equations' matrix: near 0 for smooth features of a deterministic task.
+    """
+    total = (moments.psi_psi @ root * root).sum() + 1e-300
+    predicted = ((tests.T @ moments.phi_psi @ root).square().sum(1) / pooled).sum()
+    share, free = (1 - predicted / total).clamp(min=0), max(moments.count - len(pooled), 0)
+    return ((moments.count * share + 1) / (free + 1)).clamp(max=1)
 
 
 def _orthogonal(root: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:

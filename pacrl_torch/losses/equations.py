@@ -12,7 +12,7 @@ from ..bellman.moments import Moments
 from ..models.base import PrecisionForm
 
 TESTED = (96, 48)  # the loss's own parameters are fitted to this many equations of each kind
-THIN = 15.0  # an equation that rests on this many rows counts half
+THIN = 60.0  # an equation on this many rows counts half, if next states are wholly random
 
 
 class Tested(NamedTuple):

@@ -1,6 +1,7 @@
 """The bound with estimated constants, as a loss over any Gaussian posterior."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Unpack
 
 import torch
@@ -9,20 +10,21 @@ from torch import Tensor, nn
 from ..certificates.sample import Sample
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
+from ..features.constant import WithConstant
 from ..models.base import Gaussian, PrecisionForm
 from ..models.gaussian import GaussianPosterior
 from ..models.prior import GaussianPrior, Posterior
 from ..models.unit_interval import UnitInterval
 from .base import BoundLoss, LossOptions, Phase, Terms
 from .dense_equations import DenseEquations
-from .equations import Equations, Tested, gaussian_cost
+from .equations import Equations, Tested, cholesky, gaussian_cost
 from .sparse_equations import SparseEquations
 from .statistics import Policy, Statistics, gather_statistics
 
 STRUCTURES = ("auto", "smooth", "sparse", "independent")
 # Each scale's logarithm has a prior. Its centre is a share of the variance that values would have
 # if every reward lasted for the whole horizon. It is wide below, so that useless shapes can vanish.
-USUAL_SCALE, SPREAD_ABOVE, SPREAD_BELOW = 1e-3, 4.0, 20.0
+USUAL_SCALE, SPREAD_ABOVE, SPREAD_BELOW = 1e-2, 4.0, 20.0
 DISTRUST = 3.0  # nats that it costs to drop the priors altogether
 
 
@@ -34,6 +36,9 @@ class PlugInLoss(BoundLoss):
     K's scales and of the noise are the loss's own parameters, so give an optimiser
     ``[*posterior.parameters(), *loss.parameters()]``, as `descend` does. This λ scales the prior's
     mean, where `LambdaPosterior`'s scales its precision.
+
+    Radial features and callables get an intercept, as a last weight of `posterior`. A posterior
+    without that weight is fitted as if the other weights had to stand in for it.
 
     A call works from moments: its cost does not depend on the number of rows, and it ignores
     ``batch``. The terms are ``total``, ``empirical``, ``kl``, ``scales`` (the cost of the own
@@ -53,6 +58,8 @@ class PlugInLoss(BoundLoss):
     >>> loss = PlugInLoss(data, pacrl.OneHot(2), prior, gamma=0.5)
     >>> loss(pacrl.GaussianPosterior(prior)).backward()
     """
+
+    adds_constant = True
 
     def __init__(
         self,
@@ -116,13 +123,35 @@ class PlugInLoss(BoundLoss):
             )
         return GaussianPosterior(start, covariance=covariance)
 
+    def without_constant(self, weights: Tensor) -> Tensor:
+        """Weights of the features as they were given: an added intercept becomes its best fit."""
+        if not isinstance(self.features, WithConstant):
+            return weights
+        return weights[:-1] + weights[-1] * self._stand_in
+
+    @cached_property
+    def _stand_in(self) -> Tensor:
+        steps = self._equations.moments[0]
+        gram = steps.phi_phi[:-1, :-1]
+        root = cholesky(gram + (1e-9 * gram.diagonal() + 1e-200).diag())
+        return torch.cholesky_solve(steps.phi[:-1, None], root)[:, 0]
+
+    def _suited(self, form: PrecisionForm, size: int) -> PrecisionForm:
+        """For a posterior of ``size`` weights, which may lack the added intercept."""
+        if size == len(form.mean):
+            return form
+        precision = form.precision[:-1, :-1]
+        volume = -cholesky(precision, 1e-15).diagonal().log().sum()
+        return PrecisionForm(self.without_constant(form.mean), precision, volume)
+
     def compute(self, posterior: Gaussian, batch: Tensor | None) -> Terms:
         equations, tested = self._equations, self._tested
         if self.trainable:
             assert isinstance(equations, DenseEquations)
             equations = equations.of_moments(self._statistics().moments)
             tested = equations.tested(self._means, separate=self._separate)
-        return self._terms(posterior, self._least(tested), *self._condition(equations))
+        forms = (self._suited(form, posterior.size) for form in self._condition(equations))
+        return self._terms(posterior, self._least(tested), *forms)
 
     def phases(self, posterior: Posterior) -> Iterator[Phase]:
         """The own parameters first, with the posterior at its best for each; then the posterior."""
@@ -133,6 +162,7 @@ class PlugInLoss(BoundLoss):
         @torch.no_grad()
         def settle() -> tuple[Tensor, PrecisionForm, PrecisionForm]:
             prior, best = self._condition(self._equations)
+            prior, best = self._suited(prior, posterior.size), self._suited(best, posterior.size)
             posterior.start_at(best)
             return self._least(self._tested), prior, best
 
@@ -215,7 +245,7 @@ class PlugInLoss(BoundLoss):
             for prior in self.priors
             if not prior.is_diagonal or prior.variance().max() > 1.01 * prior.variance().min()
         ]
-        return DenseEquations(found, self.features.roughness, structure, own)
+        return DenseEquations(found, self.features, structure, own)
 
     def _calibrate(self) -> None:
         """Set the best constant, and the units of the scales and of the noise."""

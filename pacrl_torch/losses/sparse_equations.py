@@ -11,6 +11,8 @@ from ..models.base import PrecisionForm
 from .equations import TESTED, THIN, Equations, Tested, cholesky, equal_weights
 from .statistics import Statistics
 
+SCATTER = 0.25  # stands for the randomness of next states, which needs dense matrices to measure
+
 
 class SparseEquations(Equations):
     """Each feature that the data shows is one test function. The work is done on the host.
@@ -32,7 +34,7 @@ class SparseEquations(Equations):
             rows = np.argsort(-gram.diagonal(), kind="stable")[: np.count_nonzero(gram.diagonal())]
             self._matrices.append(_on_host(moments.phi_psi)[rows])
             self._vectors.append(moments.phi_y.cpu().numpy()[rows])
-            doubt = THIN * self._row_size * sparse.eye_array(len(rows))
+            doubt = THIN * SCATTER * self._row_size * sparse.eye_array(len(rows))
             self._noises.append((gram[rows][:, rows] + doubt).tocsr())
 
     def tested(self, weights: Tensor, *, separate: bool) -> Tested:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..data.fingerprint import Fingerprint
 from ..data.vocabulary import Vocabulary
 from ..features.base import FeatureMap
+from ..features.constant import WithConstant
 from ..features.discrete import StateAction
 from ..features.renamed import SAME_NAMES, Renamed
 from ..features.timed import TimedFeatures
@@ -182,6 +183,8 @@ def as_prior(gaussian: Gaussian, *, features: Any = None) -> GaussianPrior:
     """A posterior as it stands, as the prior of a later stage. A prior is returned as it is."""
     if isinstance(gaussian, GaussianPrior) or not isinstance(gaussian, Gaussian):
         return gaussian
+    if features is None and isinstance(gaussian, Posterior):
+        features = gaussian.prior.features
     scale = gaussian.scale().detach().double()
     if scale.ndim == 1:
         return GaussianPrior(gaussian.mean, std=scale.clamp(min=1e-100), features=features)
@@ -191,7 +194,10 @@ def as_prior(gaussian: Gaussian, *, features: Any = None) -> GaussianPrior:
 
 
 def prior_for(features: FeatureMap, prior: GaussianPrior) -> GaussianPrior:
-    """A copy with one weight for each feature. A prior that knows no steps serves at every step."""
+    """A copy with one weight for each feature.
+
+    A prior that knows no steps serves at every step, and one without an intercept expects it at 0.
+    """
     prior = copy_prior(prior)
     inner = features.features if isinstance(features, StateAction) else features
     if isinstance(inner, TimedFeatures) and prior.size * len(inner.knots) == features.size:
@@ -200,6 +206,12 @@ def prior_for(features: FeatureMap, prior: GaussianPrior) -> GaussianPrior:
             for part in (prior.mean, prior.variance())
         )
         return GaussianPrior(mean, std=variance.sqrt(), fingerprints=prior.fingerprints)
+    if isinstance(features, WithConstant) and prior.size != features.size:
+        prior.require_size(features.size - 1)
+        variance, mean = prior.variance().mean()[None], torch.nn.functional.pad(prior.mean, (0, 1))
+        if prior.is_diagonal:
+            return GaussianPrior(mean, std=torch.cat([prior.variance(), variance]).sqrt())
+        return GaussianPrior(mean, covariance=torch.block_diag(prior.covariance(), variance))
     prior.require_size(features.size)
     return prior
 

@@ -92,9 +92,7 @@ def one_loss(
     )
     family = build(config, "posterior")
     posterior = (
-        family(objective)
-        if callable(family)
-        else GaussianPosterior(proved.prior, covariance=family)
+        family(proved) if callable(family) else GaussianPosterior(proved.prior, covariance=family)
     )
     descend(objective, posterior, **_schedule(config), seed=config.seed, on_step=progress)
 

@@ -18,6 +18,7 @@ def _setting(owner: Any, name: str, value: Any) -> Ablation:
 
 
 OF_THE_FIT: dict[str, Ablation] = {
+    "the intercept": _setting(plug_in.PlugInLoss, "adds_constant", False),
     "smooth shapes": _setting(dense_equations, "smooth_shapes", lambda *_: []),
     "shapes along the dynamics": _setting(DenseEquations, "_along_dynamics", lambda *_: []),
     "the shape of faint directions": _setting(DenseEquations, "_faint", lambda *_: []),

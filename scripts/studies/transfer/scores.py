@@ -51,7 +51,7 @@ def first_stage(
     """One uncertified descent on all the data."""
     loss = pacrl.PlugInLoss(data, bench.family.features, prior, **bench.options)
     pacrl.descend(loss, posterior := loss.posterior())
-    return bench.family.features.values(bench.truth.states, posterior.mean.detach())
+    return loss.features.values(bench.truth.states, posterior.mean.detach())
 
 
 def measure(
