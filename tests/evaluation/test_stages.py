@@ -74,3 +74,20 @@ def test_the_posterior_and_the_optimiser_take_effect(monkeypatch):
     assert stuck.lam == 0.5 < usual.lam
     moved = run(optimizer=partial(torch.optim.Adam, lr=0.2), steps=40)[0]
     assert moved.lam == pytest.approx(usual.lam, abs=0.1)
+
+
+def test_features_without_a_constant_get_an_intercept_by_hand_too(tmp_path):
+    def waves(states):
+        return torch.cat([f(states * torch.pi / 6) for f in (torch.sin, torch.cos)], 1)
+
+    data = RING.sample(1000, 5, seed=0)
+    train, held_out = pacrl.split(data)
+    fit = pacrl.PlugInLoss(train, waves, **TASK)
+    pacrl.descend(fit, first := fit.posterior())
+    bound = pacrl.PACBayesLoss(held_out, waves, first, pilot=train, **TASK)
+    result = pacrl.evaluate(data, waves, **TASK)
+    result.save(tmp_path / "result")
+    loaded = pacrl.load_result(tmp_path / "result", waves)
+    for each in (bound.certify(bound.posterior()), loaded):
+        assert RING.truth().error(each.value(RING.states)) < 0.02
+    assert result.as_prior().size == 2

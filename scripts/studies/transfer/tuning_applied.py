@@ -1,4 +1,4 @@
-"""More families on which the fit was tuned: queues, stock, wear and the like."""
+"""More families on which the fit was tuned: queues, stock, wear and the like.
 
 In each, ``task`` makes the task and its neighbours from parameters. A partial neighbour keeps the
 dynamics and rewards of one region, whose values still change as far as trajectories leave it.
