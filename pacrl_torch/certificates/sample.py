@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..bellman.windows import check_returns
 from ..data.clock import Clock
-from ..data.episodes import Episodes, find_episodes
+from ..data.episodes import Episodes, end_at, find_episodes
 from ..data.hashing import hash_ids
 from ..data.source import TransitionStream
 from ..data.splits import BLOCKS, blocks
@@ -92,7 +92,7 @@ class Sample:
         clock = None if steps is None else Clock.of(steps, batch.observations)
 
         def read(batch: Transitions) -> Episodes:
-            return find_episodes(batch.to(device))
+            return find_episodes(end_at(batch.to(device), steps))
 
         def timed(episodes: Episodes) -> Episodes:
             return episodes if clock is None else clock.timed(episodes)
@@ -216,7 +216,10 @@ def check_together(sample: Sample, parts: Sequence[Sample]) -> None:
     """
     declared = sample.declared
     if sample.whole is not None and declared.limits is not None:
-        check_returns(sample.whole, declared.limits, declared.gamma)
+        try:
+            check_returns(sample.whole, declared.limits, declared.gamma)
+        except ValueError as error:
+            raise ValueError(f"{error}{sample.whole.join_advice()}") from None
     ended = sum(part.census.terminated for part in parts)
     if declared.gamma == 1 and declared.limits is None and not ended:
         raise ValueError(

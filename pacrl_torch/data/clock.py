@@ -42,9 +42,10 @@ class Clock:
     def timed(self, episodes: Episodes) -> Episodes:
         """The same episodes with steps in their states, terminated at the horizon."""
         if (longest := int(episodes.lengths.max())) > self.horizon:
+            advice = episodes.select(episodes.lengths > self.horizon).join_advice()
             raise ValueError(
                 f"An episode has {longest} steps, more than finite_horizon={self.horizon}. Pass "
-                "the number of steps after which the task itself ends."
+                f"the number of steps after which the task itself ends.{advice}"
             )
         if episodes.unknown:
             raise ValueError(f"finite_horizon counts each episode's steps, but {episodes.unknown}.")

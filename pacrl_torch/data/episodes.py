@@ -1,5 +1,6 @@
 """Find the trajectories in a batch of rows, and the independent units that they form."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -7,9 +8,33 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .transitions import Transitions
+from .transitions import ANNOTATIONS, FIELDS, Transitions
 
 _ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale
+JOIN_REMEDY = (
+    "If episodes end at their truncations, give them episode_ids, or load with time_limit=N where "
+    "they are cut off after N steps."
+)
+
+
+class Delimited(Transitions):
+    """Rows without episode ids, of which some are known to end an episode.
+
+    Attributes:
+        closed: (n,) the rows that are never joined to the next, such as the last of a run.
+    """
+
+    closed: Tensor | None = None
+
+    def __init__(self, data: Transitions, closed: Tensor) -> None:
+        vars(self).update(vars(data), closed=closed)
+
+    def _map(
+        self, field: Callable[[str], Tensor], names: Sequence[str] = FIELDS + ANNOTATIONS
+    ) -> Transitions:
+        mapped = super()._map(field, names)
+        annotated = self.closed is not None and names != FIELDS
+        return Delimited(mapped, field("closed")) if annotated else mapped
 
 
 @dataclass(frozen=True)
@@ -79,6 +104,15 @@ class Episodes:
         counts = self.data.lost_siblings
         return torch.zeros_like(self.starts) if counts is None else counts[self.starts]
 
+    def join_advice(self) -> str:
+        """What to add to a refusal of these episodes, if any goes on after a truncation."""
+        if not (self.data.truncations & (self.remaining > 1)).any():
+            return ""
+        return (
+            " Rows that start where a truncated episode stopped were joined to it, which may be "
+            f"the cause. {JOIN_REMEDY}"
+        )
+
     def cut(self, starts: Tensor, lengths: Tensor, units: Tensor) -> "Episodes":
         """Return the given stretches of positions, each within one episode, as episodes."""
         offsets = lengths.cumsum(0) - lengths
@@ -135,6 +169,23 @@ def find_episodes(data: Transitions) -> Episodes:
     units = torch.arange(len(starts), device=starts.device) if ids is None else ids[starts]
     episodes = Episodes(data, order, starts, lengths, units, unknown, joined, ambiguous)
     return episodes if unknown else _gather_units(episodes)
+
+
+def end_at(data: Transitions, steps: int | None) -> Transitions:
+    """The same rows, in which a truncation after exactly so many steps is never joined across.
+
+    Steps count from the flag before it, and failing that from the start of the joined episode.
+    """
+    if steps is None or data.unit_ids is not None or not (episodes := find_episodes(data)).joined:
+        return data
+    index, cut, last = episodes.order, data.truncations, episodes.remaining == 1
+
+    def counted(ends: Tensor) -> Tensor:
+        return index + 1 - (index * _after(ends[:-1])).cummax(0).values
+
+    whole = cut & (counted(last | cut) == steps)
+    closed = last | whole | whole.roll(-steps)  # so many steps also continue nothing
+    return Delimited(data, closed | (cut & (counted(closed) % steps == 0)))
 
 
 def row_units(data: Transitions) -> Tensor:
@@ -197,6 +248,8 @@ def _delimit_by_flags(data: Transitions, order: Tensor) -> tuple[Tensor, str | N
     if data.cluster_ids is not None:
         truncated = truncated | (data.cluster_ids[1:] != data.cluster_ids[:-1])
     breaks = jumps | terminated
+    if isinstance(data, Delimited) and data.closed is not None:
+        breaks = breaks | data.closed[:-1]
     if data.unit_ids is not None:  # the units are named, so nothing needs to be joined
         breaks = breaks | truncated
     begins = _after(breaks)

@@ -48,6 +48,9 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     from pacrl_torch.experiments.app import train
 
+    # As under `python -m`, a module that an option names may lie in the current folder.
+    if (folder := str(Path.cwd())) not in sys.path and not sys.flags.safe_path:
+        sys.path.insert(0, folder)
     escape_unprintable()
     sys.argv[1:] = map(quoted, sys.argv[1:])
     train()

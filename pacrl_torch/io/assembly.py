@@ -5,19 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..data.episodes import Episodes, find_episodes
+from ..data.episodes import JOIN_REMEDY, Delimited, Episodes, end_at, find_episodes
 from ..data.resets import check_resets
 from ..data.transitions import Transitions
 from .boundaries import Layout, arrange, positions
 from .cells import FILL, Cells, among
 from .columns import IDS, NAMES, Fields, field_called, key, match_columns
 from .endings import endings, step_flags
-from .layout_checks import check_layout
+from .layout_checks import check_cuts, check_layout
 from .logs import FINAL_ROW, NO_REWARD, NO_SUCCESSOR, Logs, Report
 from .options import Options
-from .ordering import REPEATS
+from .ordering import RepeatedIdsError
 from .readers.base import Sheet
 from .repairs import only_rows, surplus
+from .repeated_ids import remedies
 from .rewards import check_last_rewards, step_rewards
 from .vectors import Vectors, lookalikes, named, read_vectors
 
@@ -34,7 +35,8 @@ SKEWED = (
 def find_fields(names: Sequence[str], options: Options) -> Fields:
     """The columns of each field that is present."""
     fields = match_columns(names, options.columns)
-    if options.resets == "next_step" and "runs" not in fields:  # needed even beside episode ids
+    by_run = options.resets == "next_step" or options.episodes == "blocks"
+    if by_run and "runs" not in fields:  # needed even beside episode ids
         runs = [name for name in names if key(name) in NAMES["runs"]]
         fields |= (
             {"runs": runs} if runs and "runs" not in map(field_called, options.columns) else {}
@@ -45,6 +47,13 @@ def find_fields(names: Sequence[str], options: Options) -> Fields:
 def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     """Interpret a sheet as `load` describes."""
     fields = find_fields(sheet.names, options)
+    try:
+        return _assemble(sheet, fields, options, source)
+    except RepeatedIdsError as error:
+        raise ValueError(f"{error} {remedies(sheet, fields, options)}".strip()) from None
+
+
+def _assemble(sheet: Sheet, fields: Fields, options: Options, source: str) -> Logs:
     clock = None if "times" in map(field_called, options.columns) else fields.pop("times", None)
     text = options.text_columns(sheet.names)
     pairs = zip(fields["observations"], fields.get("next_observations", ()), strict=False)
@@ -72,6 +81,8 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     rewards, rewarded = step_rewards(cells, fields, options, layout)
     _require(cells, fields.get("actions", []), layout.steps[rewarded])
     check_layout(sheet, cells, fields, states.current.values, layout, options, clock or [])
+    if after is not None:
+        check_cuts(cells, fields, options, states.current.values, after, layout)
     terminated = endings(cells, fields, options, layout, doubts)
     successors, whole = _successors(cells, fields, options, states, layout, terminated)
     kept = whole & rewarded
@@ -84,7 +95,7 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     )
     truncated = (layout.last | np.r_[~kept[1:] & ~layout.last[:-1], False]) & ~terminated
     if "truncations" in fields:
-        truncated |= step_flags(cells, fields["truncations"], layout)
+        truncated |= step_flags(cells, fields["truncations"], options, layout)
     ids = layout.ids
     if after is None:
         notes.append("Each next observation is the observation of the episode's next row.")
@@ -109,9 +120,12 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
         resets="as_logged",
     )
     data.file_rows = torch.as_tensor(cells.rows[rows])
+    runs = cells.ids(fields["runs"])[rows] if "runs" in fields else None
+    if runs is not None and ids is None:
+        data = Delimited(data, torch.as_tensor(np.r_[runs[1:] != runs[:-1], True]))
+    data = end_at(data, options.time_limit)
     episodes = _episodes(data)
     if options.resets is None:
-        runs = cells.ids(fields["runs"])[rows] if "runs" in fields else None
         check_resets(data, derived=after is None, named=layout.ids is not None, runs=runs)
     lost = layout.steps[~kept & (positions(layout.last) == 0)]
     _count_lost(
@@ -121,6 +135,12 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     notes += named("States", states.vocabulary) + named("Actions", actions and actions.vocabulary)
     if "cluster_ids" in fields:
         notes.append(f"Episodes that share {', '.join(fields['cluster_ids'])} count as one unit.")
+    if episodes.joined:
+        notes.append(
+            f"{episodes.joined:,} truncated episodes are joined to the next, which starts where "
+            f"they stopped. {episodes.ambiguous:,} of these may be restarts, so a certificate "
+            f"counts each as a lost episode. {JOIN_REMEDY}"
+        )
     notes += [f"No certificate is possible: {episodes.unknown}."] if episodes.unknown else []
     at_limit = np.isin(layout.lengths[terminated], _cut_lengths(layout, whole))
     doubts += [SKEWED] if at_limit.sum() > 0.02 * terminated.sum() else []
@@ -199,9 +219,9 @@ def _episodes(data: Transitions) -> Episodes:
     try:
         return find_episodes(data)
     except ValueError as error:
-        raise ValueError(
+        raise RepeatedIdsError(
             f"{error} In `columns`, None leaves a field out, and 'steps' maps a column that gives "
-            f"the order of rows. {REPEATS}"
+            "the order of rows."
         ) from None
 
 

@@ -8,9 +8,8 @@ from ..data.dependence import row_codes
 from .cells import Cells, among
 from .columns import Fields
 from .options import Options
-from .ordering import episode_ids, sort_rows
+from .ordering import FLAGS, episode_ids, sort_rows
 
-FLAGS = ("terminations", "truncations", "dones")
 ALL_ENDS = {"truncations", "dones", "episode_starts", "final_rows", "steps"}  # these mark every end
 
 

@@ -55,12 +55,14 @@ class Cells:
         self.rows = np.arange(1, self.count + 1) if sheet.rows is None else sheet.rows
         self._separator, self._decimal, self._verbatim = sheet.separator, decimal, verbatim
 
-    def refuse(self, name: str, where: np.ndarray, problem: str) -> NoReturn:
+    def refuse(
+        self, name: str, where: np.ndarray, problem: str, error: type[ValueError] = ValueError
+    ) -> NoReturn:
         """Raise for the first row of column `name` at which `where` holds."""
         index = int(np.argmax(where))
         column = self.columns[name]
         cell = "nothing" if column.blank[index] else repr(column.values[[index]].tolist()[0])
-        raise ValueError(f"Row {self.rows[index]} of {name!r} holds {cell[:80]}: {problem}")
+        raise error(f"Row {self.rows[index]} of {name!r} holds {cell[:80]}: {problem}")
 
     def numbers(self, name: str, *, nan_is_blank: bool = False) -> Column:
         """Finite numbers, one or an array for each row. Blank cells hold 0."""

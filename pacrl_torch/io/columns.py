@@ -43,6 +43,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "runs": tuple(f"{run}{end}" for run in ("run", "env", "worker", "session") for end in _IDS),
     "files": ("files", "sourcefile"),
     "reset_rows": ("resetrows",),
+    "run_rows": ("runrows",),
     "episode_starts": ("episodestarts", "episodestart", "isfirst"),
     "final_rows": ("finalrows", "islast"),
     "group_ids": ("groupids", "groupid", "groups", "group"),

@@ -6,11 +6,11 @@ Taking one for the other changes every value, so what the file leaves open must 
 
 import numpy as np
 
-from .boundaries import FLAGS, Layout, looks_timed
+from .boundaries import Layout, looks_timed
 from .cells import Cells, among
 from .columns import Fields
 from .options import Options
-from .ordering import REPEATS
+from .ordering import FLAGS, RepeatedIdsError
 
 SETTLE = (
     "Pass ends='terminated' if nothing follows an episode, ends='truncated' if the logging "
@@ -22,7 +22,9 @@ def endings(
     cells: Cells, fields: Fields, options: Options, layout: Layout, doubts: list[str]
 ) -> np.ndarray:
     """Whether each step is a termination, (n,). The other last steps are truncations."""
-    flags = {name: step_flags(cells, fields[name], layout) for name in FLAGS if name in fields}
+    flags = {
+        name: step_flags(cells, fields[name], options, layout) for name in FLAGS if name in fields
+    }
     terminated, truncated, done = (flags.get(name) for name in FLAGS)
     if terminated is None and truncated is not None and done is not None:
         # A time limit without `done` shows that `done` stands for terminations alone.
@@ -94,12 +96,14 @@ def _refuse_unless_timed(cells: Cells, fields: Fields, layout: Layout) -> None:
         )
 
 
-def step_flags(cells: Cells, names: list[str], layout: Layout) -> np.ndarray:
+def step_flags(cells: Cells, names: list[str], options: Options, layout: Layout) -> np.ndarray:
     """(n,) whether any of these end flags is set at each step. None may be inside an episode."""
-    return np.asarray(np.logical_or.reduce([_step_flags(cells, name, layout) for name in names]))
+    return np.asarray(
+        np.logical_or.reduce([_step_flags(cells, name, options, layout) for name in names])
+    )
 
 
-def _step_flags(cells: Cells, name: str, layout: Layout) -> np.ndarray:
+def _step_flags(cells: Cells, name: str, options: Options, layout: Layout) -> np.ndarray:
     values, blank = cells.flags(name)
     if blank[layout.steps].any():
         cells.refuse(name, among(blank, layout.steps), "a flag must be 0, 1, true or false.")
@@ -108,10 +112,11 @@ def _step_flags(cells: Cells, name: str, layout: Layout) -> np.ndarray:
         layout.last & (layout.following >= 0) & values[layout.following]
     )
     if (early := flags & ~layout.last).any():
-        cells.refuse(
-            name,
-            among(values, layout.steps[early]),
-            "yet more rows of that episode follow. To leave them out, pass resets='at_truncation', "
-            f"or resets='next_step' if one follows each end and only resets. {REPEATS}",
-        )
+        problem = "yet more rows of that episode follow."
+        if options.resets in (None, "as_logged"):
+            problem += (
+                " To leave them out, pass resets='at_truncation', or resets='next_step' if one "
+                "follows each end and only resets."
+            )
+        cells.refuse(name, among(values, layout.steps[early]), problem, RepeatedIdsError)
     return np.asarray(flags)

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..data.dependence import exceeds
 from . import times
-from .boundaries import FLAGS, Layout
-from .cells import Cells
+from .boundaries import Layout
+from .cells import Cells, among
 from .columns import NAMES, Fields, field_called, key
 from .options import Options
-from .ordering import REPEATS
+from .ordering import FLAGS, RepeatedIdsError, flagged, gather, run_places
 from .readers.base import Sheet
+from .repeated_ids import extra_ends
 
 DATES = ("date", "datetime")
+MOST_CUTS = 4096  # ends of episodes that `check_cuts` looks at
 
 
 def witnesses(names: Sequence[str]) -> list[str]:
@@ -37,9 +40,9 @@ def check_layout(
     if "next_observations" not in fields and "observations" not in mapped:
         _check_pair(sheet, fields["observations"], states, layout)
     if "episode_ids" in fields and not mapped & {"episode_ids", "runs"}:
-        runs = [name for name in unused if key(name) in NAMES["runs"]]
+        runs = [name for name in unused + fields.get("runs", []) if key(name) in NAMES["runs"]]
         for name in runs + fields.get("cluster_ids", []):
-            _check_runs(sheet, name, fields["episode_ids"][0], layout, options)
+            _check_runs(sheet, cells, fields, name, layout, options)
     unchecked = not fields.keys() & {"steps", "next_observations"}
     if "episode_ids" in fields and unchecked and options.episodes is None:
         _check_reuse(cells, fields, layout)
@@ -74,13 +77,15 @@ def _check_reuse(cells: Cells, fields: Fields, layout: Layout) -> None:
                     np.arange(cells.count), there[apart]
                 )
                 problem = (
-                    f"so do rows far from it, and nothing shows them to be one episode. {REPEATS}"
+                    "so do rows far from it, and nothing shows them to be one episode."
                     " If each id is one episode, pass episodes='ids'."
                 )
-                cells.refuse(name, where, problem)
+                cells.refuse(name, where, problem, RepeatedIdsError)
 
 
-def _check_runs(sheet: Sheet, name: str, episode: str, layout: Layout, options: Options) -> None:
+def _check_runs(
+    sheet: Sheet, cells: Cells, fields: Fields, name: str, layout: Layout, options: Options
+) -> None:
     """Episode numbers often start again in each run."""
     try:
         runs = Cells(sheet, [name], [name], options.decimal).ids([name])
@@ -91,11 +96,52 @@ def _check_runs(sheet: Sheet, name: str, episode: str, layout: Layout, options: 
         len(runs) > steps.max()
         and ((runs[steps[1:]] != runs[steps[:-1]]) & ~layout.last[:-1]).any()
     ):
-        raise ValueError(
-            f"One {episode!r} has several values of {name!r}. If its numbers start again in each, "
-            f"pass columns={{'episode_ids': {[name, episode]}}}; if an episode spans them, pass "
-            f"columns={{'episode_ids': {episode!r}}}."
+        episode = fields["episode_ids"][0]
+        fault = f"One {episode!r} has several values of {name!r}."
+        if not extra_ends(cells, fields, cells.ids([episode])):
+            fault += f" If an episode spans them, pass columns={{'episode_ids': {episode!r}}}."
+        raise RepeatedIdsError(fault)
+
+
+def check_cuts(
+    cells: Cells,
+    fields: Fields,
+    options: Options,
+    states: np.ndarray,
+    after: np.ndarray,
+    layout: Layout,
+) -> None:
+    """Refuse a rule for `episodes` that ends them where the chain of observations goes on.
+
+    A row that the rule alone makes a last one is compared with the next row of its run and its
+    logged id, and also with a stranger, which shows how often states match by chance.
+    """
+    if options.episodes not in ("blocks", "rows") or options.resets == "as_logged":
+        return
+    if options.episodes == "rows" and "cluster_ids" in fields:  # then rows may depend on others
+        return
+    names = [*fields.get("runs", ()), *fields.get("episode_ids", ())]
+    order, last = gather(cells.ids(names) if names else 0 * cells.rows)
+    cut = among(np.ones_like(last), layout.steps[layout.last]) & ~flagged(cells, fields)
+    if options.episodes == "rows":
+        last[:-1] |= np.diff(run_places(cells, fields, order)) != 1
+    pairs = np.flatnonzero(cut[order] & ~last)[:MOST_CUTS]
+    here, there = order[pairs], order[pairs + 1]
+    chained, by_chance = (
+        (after[here] == states[rows]).all(tuple(range(1, states.ndim)))
+        for rows in (there, np.random.default_rng(0).permutation(there))
+    )
+    # A table that lists the states in order may well lead from most rows to the next.
+    share = 0.5 if options.episodes == "blocks" else 0.95
+    if chained.sum() > share * len(pairs) and exceeds(chained, by_chance, gap=0.05):
+        row, following = (cells.rows[rows[chained.argmax()]] for rows in (here, there))
+        fault = (
+            f"episodes={options.episodes!r} ends an episode at row {row}, but row {following} "
+            "starts at its next observation, as happens after most such ends. Leave the option "
+            "out; or, if several environments take turns, map their column to 'runs'. If the "
+            "episodes do end there, pass resets='as_logged'."
         )
+        raise RepeatedIdsError(fault)
 
 
 def _check_pair(sheet: Sheet, names: list[str], values: np.ndarray, layout: Layout) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from ..data.episodes import Delimited
 from ..data.transitions import Transitions
 from ..data.vocabulary import Vocabulary
 
@@ -88,7 +89,7 @@ class Report:
         yield from self.notes + self.doubts
 
 
-class Logs(Transitions):
+class Logs(Delimited):
     """`Transitions` that `load` read, with a `report` and the codes of text-valued actions."""
 
     def __init__(

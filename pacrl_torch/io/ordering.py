@@ -6,11 +6,17 @@ from .cells import Cells, among
 from .columns import Fields
 from .options import Options
 
-REPEATS = (
-    "If ids repeat, list the columns that tell episodes apart, as in columns={'episode_ids': "
-    "['run', 'episode']}, where 'source_file' stands for a row's shard; or pass episodes='blocks' "
-    "if each episode's rows are adjacent."
-)
+FLAGS = ("terminations", "truncations", "dones")
+
+
+class RepeatedIdsError(ValueError):
+    """A fault that an id shared by several episodes would explain. `assemble` adds remedies."""
+
+
+def flagged(cells: Cells, fields: Fields, kinds: tuple[str, ...] = FLAGS) -> np.ndarray:
+    """The rows in which an end flag of one of these kinds is set."""
+    flags = [cells.flags(name).values for kind in kinds for name in fields.get(kind, ())]
+    return np.asarray(np.logical_or.reduce([np.zeros(cells.count, dtype=bool), *flags]))
 
 
 def episode_ids(cells: Cells, fields: Fields, options: Options) -> np.ndarray | None:
@@ -26,12 +32,26 @@ def episode_ids(cells: Cells, fields: Fields, options: Options) -> np.ndarray | 
     if not named:
         return cells.rows if options.episodes == "rows" else None
     ids = cells.ids(fields["episode_ids"])
-    if options.episodes != "blocks":
-        return ids
-    begins = (np.diff(ids) != 0) | (np.diff(cells.rows) != 1)
+    return _blocks(cells, fields, ids) if options.episodes == "blocks" else ids
+
+
+def _blocks(cells: Cells, fields: Fields, ids: np.ndarray) -> np.ndarray:
+    """The first row of each row's block: rows with one id and file, adjacent within their run."""
+    order, last = gather(cells.ids(fields["runs"]) if "runs" in fields else 0 * cells.rows)
+    ends = last[:-1] | (np.diff(ids[order]) != 0) | (np.diff(run_places(cells, fields, order)) != 1)
     for name in fields.get("files", ()):
-        begins |= cells.columns[name].values[1:] != cells.columns[name].values[:-1]
-    return np.maximum.accumulate(np.where(np.r_[True, begins], cells.rows, 0))
+        files = cells.columns[name].values[order]
+        ends |= files[1:] != files[:-1]
+    begins, blocks = np.r_[True, ends], np.empty_like(cells.rows)
+    blocks[order] = cells.rows[order[begins]][begins.cumsum() - 1]
+    return blocks
+
+
+def run_places(cells: Cells, fields: Fields, order: np.ndarray) -> np.ndarray:
+    """Numbers that rise by 1 from a row to the next of its run. ``order`` goes run by run."""
+    if "run_rows" in fields:  # a stream's batch holds only some rows of each run
+        return np.asarray(cells.scalars(fields["run_rows"][0]).values[order])
+    return np.arange(cells.count) if "runs" in fields else cells.rows[order]
 
 
 def gather(keys: np.ndarray, clock: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +77,8 @@ def sort_rows(
     tied = ~last[:-1] & (np.diff(clock[order]) == 0)
     shuffled = (~last[:-1] & (np.diff(order) < 0)).any()
     if tied.any() and (ids is not None or shuffled):
-        problem = f"so does another row of that episode. Remove the duplicate. {REPEATS}"
-        cells.refuse(names[0], among(np.ones_like(last), order[1:][tied]), problem)
+        problem = "so does another row of that episode. Remove the duplicate."
+        cells.refuse(
+            names[0], among(np.ones_like(last), order[1:][tied]), problem, RepeatedIdsError
+        )
     return order, last

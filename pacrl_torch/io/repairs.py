@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from .boundaries import FLAGS, positions
+from .boundaries import positions
 from .cells import Cells, among
 from .columns import Fields
 from .options import Options
-from .ordering import episode_ids, gather, sort_rows
+from .ordering import episode_ids, flagged, gather, sort_rows
 from .readers.base import Column, Sheet
 
 PADDING = "each is all zeros, the unused part of a buffer."
@@ -36,11 +36,6 @@ def only_rows(sheet: Sheet, numbers: np.ndarray, kept: np.ndarray) -> Sheet:
     return replace(sheet, read=read, rows=numbers[kept])
 
 
-def _flagged(cells: Cells, fields: Fields, kinds: tuple[str, ...]) -> np.ndarray:
-    flags = [cells.flags(name).values for kind in kinds for name in fields.get(kind, ())]
-    return np.asarray(np.logical_or.reduce([np.zeros(cells.count, dtype=bool), *flags]))
-
-
 def _zero(cells: Cells, names: list[str]) -> np.ndarray:
     """The rows in which all of these columns hold 0."""
     zero = np.ones(cells.count, dtype=bool)
@@ -62,7 +57,7 @@ def _padding(cells: Cells, fields: Fields, options: Options) -> np.ndarray:
     starts, stops = np.flatnonzero(np.diff(np.r_[False, zero, False])).reshape(-1, 2).T
     apart = (stops == cells.count) & (starts > 0)
     if "next_observations" in fields:
-        entered = _zero(cells, fields["next_observations"]) & ~_flagged(cells, fields, FLAGS)
+        entered = _zero(cells, fields["next_observations"]) & ~flagged(cells, fields)
         left = np.r_[_zero(cells, fields["observations"]), False]
         apart = (starts > 0) & ~entered[starts - 1] & ~left[stops]
     lengths = stops - starts
@@ -80,14 +75,30 @@ def _padding(cells: Cells, fields: Fields, options: Options) -> np.ndarray:
     return zero
 
 
+def shard_links(fields: Fields) -> list[tuple[str, str]]:
+    """The pairs of columns, observation and next one, that show if a shard continues another."""
+    states, successors = fields["observations"], fields.get("next_observations", [])
+    linked = "files" in fields and len(states) == len(successors)
+    return list(zip(states, successors, strict=True)) if linked else []
+
+
 def _reset_rows(cells: Cells, fields: Fields) -> np.ndarray:
-    """The row after each end flag, in the same environment."""
-    ended, reward = _flagged(cells, fields, FLAGS), fields["rewards"][0]
+    """The row after each end flag, in the same environment, unless a shard starts afresh there."""
+    ended, reward = flagged(cells, fields), fields["rewards"][0]
     if "reset_rows" in fields:
         resets = cells.flags(fields["reset_rows"][0]).values
     else:
         order, last = gather(cells.ids(fields["runs"]) if "runs" in fields else 0 * cells.rows)
-        resets = among(np.ones_like(ended), order[1:][(ended[order] & ~last)[:-1]])
+        follows = (ended[order] & ~last)[:-1]
+        ends, rows = order[:-1][follows], order[1:][follows]
+        resumed = np.ones(len(rows), dtype=bool)
+        for name, following in shard_links(fields):
+            files, before, after = (
+                cells.columns[column].values for column in (fields["files"][0], name, following)
+            )
+            equal = (before[rows] == after[ends]).all(tuple(range(1, before.ndim)))
+            resumed &= equal | (files[rows] == files[ends])
+        resets = among(np.ones_like(ended), rows[resumed])
     if (odd := resets & (ended | (cells.rewards(reward).values != 0))).any():
         problem = (
             "it follows an end, but has a reward or a flag, so it is no mere reset. If several "
@@ -101,8 +112,8 @@ def _overrun(cells: Cells, fields: Fields, options: Options) -> np.ndarray:
     """The rows between a termination and the reset."""
     order, last = sort_rows(cells, fields, options, episode_ids(cells, fields, options))
     kind = "terminations" if "terminations" in fields else "dones"
-    terminated = _flagged(cells, fields, (kind,))[order]
-    last |= _flagged(cells, fields, ("truncations",))[order]
+    terminated = flagged(cells, fields, (kind,))[order]
+    last |= flagged(cells, fields, ("truncations",))[order]
     if options.resets == "after_last_flag":
         last[:-1] |= terminated[:-1] & ~terminated[1:]
     elif not fields.keys() & {"truncations", "episode_ids"}:

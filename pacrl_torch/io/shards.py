@@ -14,14 +14,15 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 from .assembly import assemble, find_fields
-from .boundaries import FLAGS
 from .cells import MISSING, are_names, check_names
 from .columns import natural
 from .layout_checks import witnesses
 from .logs import Logs
 from .options import Options
+from .ordering import FLAGS
 from .readers.parquet import exact_sheet, parquet_relation, shard_relation
 from .readers.tables import clean_text, leaves, typed_sheet
+from .repairs import shard_links
 
 MAX_BATCH_ROWS = 250_000
 MAX_BATCH_NUMBERS = 2**22
@@ -52,7 +53,9 @@ class Shards:
         for inner, outer in pairwise(self.nested):
             self._check_nested(inner, outer)
         if options.resets == "next_step" and "reset_rows" not in self.fields:
-            self._mark_reset_rows()
+            self._add_along_runs("reset_rows", self._follows_end())
+        if options.episodes in ("blocks", "rows") and "runs" in self.fields:
+            self._add_along_runs("run_rows", "row_number() OVER run")
 
     def batches(
         self, folder: Path, batch_rows: int | None, rank: int, processes: int
@@ -142,14 +145,27 @@ class Shards:
                 f"are no {large}s, pass columns={{{outer!r}: None}}."
             )
 
-    def _mark_reset_rows(self) -> None:
-        """Add a column for the rows that follow an end, which their own batch could not tell."""
-        flags = [self.expressions[name] for field in FLAGS for name in self.fields.get(field, ())]
-        ended = " OR ".join(["false", *(f"{flag}::BOOLEAN" for flag in flags)])
+    def _follows_end(self) -> str:
+        """Whether a row only resets, by the rule that `load` applies to whole runs."""
+        sql = self.expressions
+        flags = (f"{sql[name]}::BOOLEAN" for field in FLAGS for name in self.fields.get(field, ()))
+        tests = [f"lag({' OR '.join(['false', *flags])}, 1, false) OVER run"]
+        for name, following in shard_links(self.fields):
+            file = sql[self.fields["files"][0]]
+            tests.append(
+                f"({file} IS NOT DISTINCT FROM lag({file}) OVER run"
+                f" OR {sql[name]} IS NOT DISTINCT FROM lag({sql[following]}) OVER run)"
+            )
+        return " AND ".join(tests)
+
+    def _add_along_runs(self, field: str, window: str) -> None:
+        """Add a column that depends on a run's earlier rows, which a batch could not tell."""
         run = f"PARTITION BY {self._hash('runs')}" if "runs" in self.fields else ""
+        window = window.replace(") OVER run", f') OVER ({run} ORDER BY "file row")')
         self.table = (
             self.table.project('*, row_number() OVER () AS "file row"')
-            .project(f'*, lag({ended}, 1, false) OVER ({run} ORDER BY "file row") AS reset_rows')
+            .project(f"*, {window} AS {field}")
             .order('"file row"')
+            .project('* EXCLUDE ("file row")')
         )
-        self.expressions["reset_rows"], self.fields["reset_rows"] = "reset_rows", ["reset_rows"]
+        self.expressions[field], self.fields[field] = field, [field]

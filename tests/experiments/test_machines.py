@@ -123,3 +123,11 @@ def test_a_saved_prior_does_not_certify_the_logs_that_made_it(train, capsys):
     assert "same data" not in capsys.readouterr().out
     train(*DECLARED, "domain.path=a.csv", "prior=file", "prior.path=first/posterior.safetensors")
     assert "same data" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_policy_in_the_current_folder_is_found(train, tmp_path, monkeypatch, capsys):
+    (tmp_path / "nearby_policy.py").write_text("def act(observation):\n    return 1\n")
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    domain = ["domain=gym", "domain.id=FrozenLake-v1", "domain.gamma=0.9", "domain.episodes=20"]
+    train("hydra.run.dir=run", *domain, "domain.policy=nearby_policy:act")
+    assert "FrozenLake-v1 under nearby_policy:act" in capsys.readouterr().out
