@@ -33,10 +33,10 @@ def exact(left, gamma=1.0):
     return 0.5 * (gamma**lags).sum() + (CHANCES - 0.5) * ((0.9 * gamma) ** lags).sum()
 
 
-@pytest.mark.parametrize("count", [200, 2000])
+@pytest.mark.parametrize("count", [100, 2000])
 def test_without_a_clock_first_states_are_as_good_as_a_regression_on_returns(count):
     ours, regression = [], []
-    for seed in range(6):
+    for seed in range(20):
         data = timed_walk(count, seed=seed)
         result = pacrl.evaluate(data, gamma=1, return_range=(0, 20))
         low, high = result.certificate.policy_value
