@@ -71,10 +71,6 @@ class DenseRows:
         """(n,) φ_iᵀMφ_i."""
         return ((self.matrix @ matrix) * self.matrix).sum(1)
 
-    def sum_by(self, groups: Tensor, count: int) -> Tensor:
-        """(count, d) the sum of the rows in each group."""
-        return self.matrix.new_zeros(count, self.size).index_add_(0, groups, self.matrix)
-
 
 @dataclass(frozen=True)
 class SparseRows:
@@ -139,7 +135,10 @@ class SparseRows:
     def transposed_times(self, values: Tensor) -> Tensor:
         if values.ndim == 2:
             return torch.stack([self.transposed_times(column) for column in values.T], 1)
-        return self.scaled(values).sum_by(None, 1)[0]
+        total = values.new_zeros(self.size)
+        for columns, factors in self._slots():
+            total.scatter_add_(0, columns, values if factors is None else values * factors)
+        return total
 
     def cross(self, other: "Rows", weights: Tensor | None = None) -> Tensor:
         if isinstance(other, DenseRows):
@@ -165,13 +164,6 @@ class SparseRows:
             part = SparseRows(cells, self.values, len(flat)) @ flat
             total = total + (part if factors is None else part * factors)
         return total
-
-    def sum_by(self, groups: Tensor | None, count: int) -> Tensor:
-        total = self.filled.new_zeros(count * self.size)
-        offsets = None if groups is None else groups * self.size
-        for columns, values in zip(self._columns, self.filled.T, strict=True):
-            total.scatter_add_(0, columns if offsets is None else offsets + columns, values)
-        return total.view(count, self.size)
 
     @cached_property
     def _columns(self) -> Tensor:

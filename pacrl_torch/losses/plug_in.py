@@ -179,11 +179,8 @@ class PlugInLoss(BoundLoss):
         self, posterior: Gaussian, least: Tensor, prior: PrecisionForm, best: PrecisionForm
     ) -> Terms:
         """Any posterior costs its divergence from the best one more than that one does."""
-        total, kl, scales = (
-            least + best.divergence(posterior),
-            prior.divergence(posterior),
-            self._own(),
-        )
+        total = least + best.divergence(posterior)
+        kl, scales = prior.divergence(posterior), self._own()
         terms = {"total": total, "empirical": total - kl - scales, "kl": kl, "scales": scales}
         return terms | {"least": least}
 
@@ -200,9 +197,8 @@ class PlugInLoss(BoundLoss):
     def _own(self) -> Tensor:
         logs = torch.cat([self.log_scales, self.log_variances, self.share_logits]).to(self.device)
         noises = self._log_noises()
-        cost = (
-            logs / torch.where(logs > 0, SPREAD_ABOVE, SPREAD_BELOW)
-        ).square().sum() / 2 + self._freedom @ (noises + (-noises).expm1())
+        spreads = torch.where(logs > 0, SPREAD_ABOVE, SPREAD_BELOW)
+        cost = (logs / spreads).square().sum() / 2 + self._freedom @ (noises + (-noises).expm1())
         return cost + DISTRUST * (1 - self.lam) * bool(self.priors)
 
     def _log_noises(self) -> Tensor:

@@ -65,7 +65,7 @@ class GaussianPrior(Gaussian):
             raise ValueError("Give the prior's spread as exactly one of std= and covariance=.")
         centre = weight_vector("mean", mean)
         size = len(centre)
-        if getattr(features, "size", size) != size:
+        if isinstance(features, FeatureMap) and features.size != size:
             raise ValueError(
                 f"mean has {size} weights but there are {features.size} features; pass the "
                 "features that the weights were fitted on."

@@ -48,7 +48,6 @@ def test_sparse_rows_agree_with_dense_ones(weighted):
         lambda rows: rows.squared().transposed_times(factors),
         lambda rows: rows.cross(other, factors),
         lambda rows: rows.quadratic(matrix),
-        lambda rows: rows.sum_by(groups, 3),
         lambda rows: rows[groups].dense(),
     ):
         torch.testing.assert_close(operation(sparse), operation(dense))
