@@ -85,13 +85,28 @@ def block_solver(blocks: Sequence[Matrix]) -> Solve:
     )
 
 
-def conjugate_gradients(product: Solve, vector: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
-    """Solve a positive definite system, given its product with a vector and about its diagonal."""
+def roughly_solve(matrix: Matrix, vector: np.ndarray) -> np.ndarray:
+    """A start for another solver, from a fixed amount of work on a large sparse system."""
+    from scipy import sparse
+    from scipy.sparse.linalg import lgmres
+
+    scale = sparse.diags_array((np.abs(matrix.diagonal()) + 1e-300) ** -0.5)
+    return scale @ lgmres(scale @ matrix @ scale, scale @ vector, rtol=1e-6, maxiter=30)[0]
+
+
+def ridge_regression(design: Matrix, targets: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """Minimise ‖targets - design · w‖² + ‖w‖² by conjugate gradients, from 0 or from ``guess``."""
     from scipy.sparse.linalg import LinearOperator, cg
 
-    scale = diagonal**-0.5
-    system = LinearOperator((len(scale),) * 2, lambda w: scale * product(scale * w), dtype=float)
-    found, failed = cg(system, scale * vector, rtol=1e-5, maxiter=20_000)
+    scale = (1 + design.power(2).sum(0)) ** -0.5
+
+    def product(weights: np.ndarray) -> np.ndarray:
+        return scale * (scale * weights + design @ (scale * weights) @ design)
+
+    helps = np.square(targets - design @ guess).sum() + guess @ guess < targets @ targets
+    system = LinearOperator((len(scale),) * 2, product, dtype=float)
+    start = guess / scale if helps else None
+    found, failed = cg(system, scale * (targets @ design), start, rtol=1e-4, maxiter=10_000)
     if failed:
         raise ValueError("The fit did not converge. Use fewer features, or a smaller gamma.")
     return scale * found

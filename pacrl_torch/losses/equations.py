@@ -56,6 +56,10 @@ class Equations(ABC):
         """The mean squared value of the logged states."""
         return weights @ (self.moments[0].phi_phi @ weights) / self.moments[0].count
 
+    def pilot(self, centre: Tensor, scales: Tensor, noises: Tensor) -> Tensor:
+        """(d,) a first fit, whose residuals show the size of the noise."""
+        return self.condition(centre, scales, 0 * centre, noises)[1].mean
+
     @abstractmethod
     def tested(self, weights: Tensor, *, separate: bool) -> Tested:
         """``weights`` is (d, j). ``separate`` asks for all the equations, and their matrix."""

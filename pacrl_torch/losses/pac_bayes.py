@@ -248,6 +248,12 @@ class PACBayesLoss(BoundLoss):
         if not len(cut):
             return None
         encoded, lost = self._encode(cut), pilot.is_kept(pilot.lost).sum()
+        if self.features.sparse and self.prior.is_diagonal:
+            # Weights that the pilot hardly uses are the widest, and other units will use them.
+            usual = self.prior.row_variance(encoded.starts).mean() / self.features.entries
+            self.priors[0] = self.prior.narrowed(
+                (usual / self.prior.variance()).clamp(1e-60, 1).sqrt()
+            )
 
         def sums(narrowing: float) -> Tensor:
             return self._powers(encoded, self.prior, narrowing).sum(0) + lost

@@ -265,7 +265,7 @@ class PlugInLoss(BoundLoss):
         ]
         noises = variance * variance.new_tensor(lengths)
         centre = constant + sum(departures) / max(2 * len(departures), 1)
-        pilot = equations.condition(centre, self._units, 0 * one, noises)[1].mean
+        pilot = equations.pilot(centre, self._units, noises)
         squares, freedom = zip(*(equations.unexplained(k, pilot) for k in kinds), strict=True)
         levels = [(squares[0] + variance) / (freedom[0] + 1)]  # one more row, in case none is free
         levels += [(squares[k] + levels[0] * lengths[k]) / (freedom[k] + 1) for k in kinds[1:]]

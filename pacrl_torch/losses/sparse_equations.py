@@ -6,19 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bellman.solver import conjugate_gradients
+from ..bellman.solver import ridge_regression, roughly_solve
 from ..models.base import PrecisionForm
-from .equations import TESTED, THIN, Equations, Tested, cholesky, equal_weights
+from .equations import TESTED, Equations, Tested, cholesky, equal_weights
 from .statistics import Statistics
 
-SCATTER = 0.25  # stands for the randomness of next states, which needs dense matrices to measure
+LEAST_RIDGE = 0.01  # in rows, for the solution that the fit starts from
+THIN = 0.1  # as for dense equations, where the randomness of next states can be measured
 
 
 class SparseEquations(Equations):
     """Each feature that the data shows is one test function. The work is done on the host.
 
-    The shapes are an offset and independent weights. The Gaussians that `condition` gives have
-    the exact mean, and each weight's variance given the others.
+    The shapes are an offset and independent weights. `condition` takes the equations' noises as
+    independent, which is exact for one-hot features, and gives each weight's variance given the
+    others.
     """
 
     def __init__(self, found: Statistics) -> None:
@@ -29,22 +31,25 @@ class SparseEquations(Equations):
         self.shapes, self.biases = 2, 2 * (len(self.moments) - 1)
         grams = [_on_host(each.phi_phi) for each in self.moments]
         self._row_size = grams[0].trace() / steps.count
-        self._matrices, self._vectors, self._noises = [], [], []
+        self._rows, self._matrices, self._vectors, self._noises = [], [], [], []
         for moments, gram in zip(self.moments, grams, strict=True):
-            rows = np.argsort(-gram.diagonal(), kind="stable")[: np.count_nonzero(gram.diagonal())]
+            rows = gram.diagonal().nonzero()[0]
+            self._rows.append(rows)
             self._matrices.append(_on_host(moments.phi_psi)[rows])
             self._vectors.append(moments.phi_y.cpu().numpy()[rows])
-            doubt = THIN * SCATTER * self._row_size * sparse.eye_array(len(rows))
+            doubt = THIN * self._row_size * sparse.eye_array(len(rows))
             self._noises.append((gram[rows][:, rows] + doubt).tocsr())
 
     def tested(self, weights: Tensor, *, separate: bool) -> Tested:
-        from scipy import linalg, sparse
+        from scipy import sparse
 
-        counts = [min(len(part), most) for part, most in zip(self._vectors, TESTED, strict=False)]
-        matrix = sparse.vstack([m[:k] for m, k in zip(self._matrices, counts, strict=True)])
-        targets = np.concatenate([v[:k] for v, k in zip(self._vectors, counts, strict=True)])
-        blocks = (noise[:k, :k].toarray() for noise, k in zip(self._noises, counts, strict=True))
-        whitener = cholesky(torch.from_numpy(linalg.block_diag(*blocks))).inverse().to(weights)
+        pools = [
+            _pools(each.diagonal(), most) for each, most in zip(self._noises, TESTED, strict=False)
+        ]
+        counts, pool = [each.shape[0] for each in pools], sparse.block_diag(pools, format="csr")
+        matrix, targets = pool @ sparse.vstack(self._matrices), pool @ np.concatenate(self._vectors)
+        noise = (pool @ sparse.block_diag(self._noises) @ pool.T).toarray()
+        whitener = cholesky(torch.from_numpy(noise)).inverse().to(weights)
         kinds = torch.repeat_interleave(torch.tensor(counts)).to(weights.device)
         offset = matrix @ self.constant.cpu().numpy()
         images = [np.outer(offset, offset), (matrix @ matrix.T).toarray() / self._row_size]
@@ -55,46 +60,71 @@ class SparseEquations(Equations):
         vector, predictions = (whitener @ torch.from_numpy(x).to(weights) for x in sides)
         return Tested(kinds, vector, predictions, white)
 
+    def pilot(self, centre: Tensor, scales: Tensor, noises: Tensor) -> Tensor:
+        weights = centre.cpu().numpy().copy()
+        weights[self._rows[0]] += self._lstd(weights, 0.0)
+        return torch.from_numpy(weights).to(centre)
+
     def unexplained(self, kind: int, weights: Tensor) -> tuple[Tensor, int]:
-        moments = self.moments[kind]
+        moments, fitted = self.moments[kind], 0 if kind else len(self._rows[0])
         total = moments.count * moments.squared_error(weights)
-        return total.clamp(min=0), max(moments.count - len(self._vectors[kind]), 0)
+        return total.clamp(min=0), max(moments.count - fitted, 0)
+
+    def _lstd(self, centre: np.ndarray, ridge: float) -> np.ndarray:
+        """Roughly the step from ``centre`` to the ridge LSTD solution, on the features in use."""
+        from scipy import sparse
+
+        matrix, own = self._matrices[0], self._rows[0]
+        penalty = (ridge + LEAST_RIDGE * self._row_size) * sparse.eye_array(len(own))
+        return roughly_solve(matrix[:, own] + penalty, self._vectors[0] - matrix @ centre)
 
     def condition(
         self, centre: Tensor, scales: Tensor, variances: Tensor, noises: Tensor
     ) -> tuple[PrecisionForm, PrecisionForm]:
         from scipy import sparse
 
-        constant, steps = self.constant.cpu().numpy(), len(self._vectors[0])
-        offset, each, *bias = scales.detach().cpu().numpy() / ([1, self._row_size] * len(noises))
-        matrix = sparse.vstack(self._matrices, format="csr")
-        parts = zip(noises.tolist(), self._noises, strict=True)
-        noise = sparse.block_diag([level * part for level, part in parts], format="csr")
-        transposed, shift = matrix.T.tocsr(), matrix @ constant
-
-        def departure(solved: np.ndarray) -> np.ndarray:
-            return each * (transposed @ solved) + offset * (shift @ solved) * constant
-
-        def covariance(solved: np.ndarray) -> np.ndarray:
-            product = matrix @ departure(solved) + noise @ solved
-            if bias:
-                own, part = self._matrices[0], solved[:steps]
-                product[:steps] += bias[0] * (shift[:steps] @ part) * shift[:steps]
-                product[:steps] += bias[1] * (own @ (part @ own))
-            return product
-
-        squares = matrix.multiply(matrix)
-        diagonal = each * squares.sum(1) + noise.diagonal()
-        diagonal[:steps] += bias[1] * squares.sum(1)[:steps] if bias else 0
-        residual = np.concatenate(self._vectors) - matrix @ centre.detach().cpu().numpy()
-        step = departure(conjugate_gradients(covariance, residual, diagonal))
-        before = centre.new_full(centre.shape, 1 / each)
-        after = before + torch.from_numpy((1 / noise.diagonal()) @ squares).to(centre)
+        levels = zip(noises.tolist(), self._noises, strict=True)
+        weights = np.concatenate([level * part.diagonal() for level, part in levels]) ** -0.5
+        matrix = sparse.diags_array(weights) @ sparse.vstack(self._matrices, format="csr")
+        start = centre.detach().cpu().numpy()
+        residual = weights * np.concatenate(self._vectors) - matrix @ start
+        # The unknowns are θ's offset and its weights in use, then β's, each in its prior's units.
+        constant, used = self.constant.cpu().numpy(), np.union1d(matrix.indices, self._rows[0])
+        stds = (scales.detach().cpu().numpy() / ([1, self._row_size] * len(noises))) ** 0.5
+        columns = [sparse.csr_array((matrix @ constant)[:, None]), matrix[:, used]]
+        if self.biases:
+            steps = sparse.diags_array(np.arange(len(weights)) < len(self._vectors[0]), dtype=float)
+            columns += [steps @ part for part in columns]
+        design = sparse.hstack(
+            [std * part for std, part in zip(stds, columns, strict=True)]
+        ).tocsr()
+        # Squaring the equations slows their solution, so it starts from ridge LSTD's.
+        guess, found = np.zeros(design.shape[1]), self._lstd(start, float(noises[0]) / stds[1] ** 2)
+        shared = constant[self._rows[0]]  # what the weights have in common serves unseen ones too
+        offset = found @ shared / max(shared @ shared, 1e-300)
+        guess[0] = offset / stds[0]
+        guess[1 + np.searchsorted(used, self._rows[0])] = (found - offset * shared) / stds[1]
+        solved = ridge_regression(design, residual, guess)
+        step = stds[0] * solved[0] * constant
+        step[used] += stds[1] * solved[1 : 1 + len(used)]
+        before = centre.new_full(centre.shape, stds[1] ** -2)
+        after = before + torch.from_numpy(matrix.power(2).sum(0)).to(centre)
         mean = centre + torch.from_numpy(step).to(centre)
         return (
             PrecisionForm(centre, before, -before.log().sum() / 2),
             PrecisionForm(mean, after, -after.log().sum() / 2),
         )
+
+
+def _pools(masses: np.ndarray, count: int) -> Any:
+    """(pools, equations) sums of neighbouring equations, with about equally many rows in each.
+
+    Single equations would hide how far the values vary over long distances.
+    """
+    from scipy import sparse
+
+    pool = np.unique((masses.cumsum() - masses) * count // masses.sum(), return_inverse=True)[1]
+    return sparse.csr_array((np.ones(len(pool)), (pool, np.arange(len(pool)))))
 
 
 def _on_host(matrix: Tensor) -> Any:

@@ -101,8 +101,8 @@ class GaussianPrior(Gaussian):
     def scale(self) -> Tensor:
         return self.root
 
-    def narrowed(self, factor: float) -> "GaussianPrior":
-        """A copy whose standard deviations are ``factor`` times these."""
+    def narrowed(self, factor: Tensor | float) -> "GaussianPrior":
+        """A copy whose standard deviations are ``factor`` times these: (d,) only if diagonal."""
         other = copy_prior(self)
         other.root, other.precision_diagonal = (
             self.root * factor,

@@ -206,3 +206,12 @@ def test_one_seed_gives_one_result_and_the_global_generator_is_left_alone():
     first, second = fitted(100), fitted(100)
     assert first.to_dict() == second.to_dict()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_weights_that_the_training_fold_never_uses_cost_the_certificate_nothing(monkeypatch):
+    car = pacrl.MountainCar()
+    data, features = car.sample(1500, 10, seed=0), pacrl.TileCoding(car.low, car.high, 4, 26)
+    options = {"gamma": 0.9, "return_range": (0, 10), "stationary": True}
+    descended = pacrl.evaluate(data, features, **options).certificate.value_error
+    monkeypatch.setattr("pacrl_torch.evaluation.stages.MOST_KEPT", 0)
+    assert descended < 1.05 * pacrl.evaluate(data, features, **options).certificate.value_error
