@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .checks import as_numbers
 from .ids import id_numbers
+from .probabilities import check_probabilities, of_logged_actions
 from .resets import check_resets
 from .vocabulary import Vocabulary
 
@@ -23,6 +24,7 @@ FIELDS = (
     "episode_ids",
     "group_ids",
     "cluster_ids",
+    "action_probabilities",
 )
 # What a reader of files adds to each row.
 ANNOTATIONS = ("file_rows", "lost_siblings")
@@ -47,6 +49,8 @@ class Transitions:
         cluster_ids: (n,) episodes with one id may depend on one another, as a patient's do. The
             cluster is then the independent unit, and each has the same weight. A group must lie
             within a cluster, and its rollouts are then treated like the cluster's other episodes.
+        action_probabilities: the logging policy's, for evaluating another policy: (n,) for the
+            logged action, a density if actions are continuous; or (n, actions) for every action.
         resets: rows that only reset the environment, a reset stored as a next observation, and
             a termination flag that stays on are refused. "as_logged" vouches that there are none;
             `load` takes a dictionary of the arrays, and has values that repair each.
@@ -60,6 +64,8 @@ class Transitions:
         lost_siblings: (n,) how many episodes each row's group or cluster lost, if any did.
         last_steps_dropped: whether truncated episodes lost their last step, for want of a final
             observation. Declarations about visited states count that step at its worst.
+        unusable_probabilities: why the probabilities that a file or some parts held were left
+            out. Only evaluating another policy needs them, and raises this as its error.
     """
 
     observations: Tensor
@@ -71,6 +77,8 @@ class Transitions:
     episode_ids: Tensor | None
     group_ids: Tensor | None
     cluster_ids: Tensor | None
+    action_probabilities: Tensor | None
+    unusable_probabilities: str | None = None
     file_rows: Tensor | None = None
     lost_siblings: Tensor | None = None
     vocabulary: Vocabulary | None = None
@@ -90,6 +98,7 @@ class Transitions:
         episode_ids: Any = None,
         group_ids: Any = None,
         cluster_ids: Any = None,
+        action_probabilities: Any = None,
         resets: Any = None,
     ) -> None:
         if resets not in (None, "as_logged"):
@@ -110,6 +119,9 @@ class Transitions:
         self.episode_ids = _ids(episode_ids, "episode_ids")
         self.group_ids = _ids(group_ids, "group_ids")
         self.cluster_ids = _ids(cluster_ids, "cluster_ids")
+        self.action_probabilities = None
+        if action_probabilities is not None:
+            self.action_probabilities = _numbers(action_probabilities, "action_probabilities")
         for name in FIELDS:
             field = getattr(self, name)
             if field is None:
@@ -125,6 +137,8 @@ class Transitions:
                 f"observations has shape {tuple(before.shape)} and next_observations "
                 f"{tuple(after.shape)}. Give both the same coordinates."
             )
+        if self.action_probabilities is not None:
+            self.action_probabilities = check_probabilities(self.action_probabilities, self.actions)
         self.resets = resets
         if resets is None:
             check_resets(self)
@@ -141,6 +155,18 @@ class Transitions:
         declared = (self.cluster_ids, self.group_ids, self.episode_ids)
         return next((ids for ids in declared if ids is not None), None)
 
+    def logged_probabilities(self) -> Tensor | None:
+        """(n,) the probability or density of each logged action; None if none were logged.
+
+        Raises:
+            ValueError: if some were logged, but they cannot be used.
+        """
+        if self.unusable_probabilities:
+            raise ValueError(self.unusable_probabilities)
+        if self.action_probabilities is None or self.actions is None:
+            return None
+        return of_logged_actions(self.action_probabilities, self.actions)
+
     def __getitem__(self, rows: Any) -> "Transitions":
         """Select rows by a slice, a mask or indices."""
         index = [int(rows)] if _is_one_index(rows) else rows
@@ -153,14 +179,16 @@ class Transitions:
     @staticmethod
     def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
         """Join batches. Ids are kept as they are, so equal ids in two parts are one episode."""
-        for name in FIELDS:
+        names = [name for name in FIELDS if name != "action_probabilities"]
+        for name in names:
             if len({getattr(part, name) is None for part in parts}) != 1:
                 raise ValueError(f"Give {name} in all of the parts, or in none.")
         if len({part.vocabulary for part in parts}) != 1:
             raise ValueError("The parts code their text states differently. Load them together.")
         whole = parts[0]._map(
-            lambda name: torch.cat([getattr(part, name) for part in parts]), FIELDS
+            lambda name: torch.cat([getattr(part, name) for part in parts]), names
         )
+        whole.action_probabilities, whole.unusable_probabilities = _join_probabilities(parts)
         if any(part.lost_siblings is not None for part in parts):
             counts = (
                 part.terminations * 0 if part.lost_siblings is None else part.lost_siblings
@@ -183,7 +211,19 @@ class Transitions:
             setattr(mapped, name, None if getattr(self, name) is None else field(name))
         mapped.vocabulary, mapped.lost_episodes = self.vocabulary, self.lost_episodes
         mapped.last_steps_dropped, mapped.resets = self.last_steps_dropped, self.resets
+        mapped.unusable_probabilities = self.unusable_probabilities
         return mapped
+
+
+def _join_probabilities(parts: Sequence[Transitions]) -> tuple[Tensor | None, str | None]:
+    """The probabilities of all parts, in the fullest form that all have; or why there are none."""
+    tables = [part.action_probabilities for part in parts if part.action_probabilities is not None]
+    if len(tables) < len(parts):
+        mixed = "Give action_probabilities in all of the parts, or in none." if tables else None
+        return None, next(filter(None, (part.unusable_probabilities for part in parts)), mixed)
+    if len({table.shape[1:] for table in tables}) > 1:
+        tables = [each for part in parts if (each := part.logged_probabilities()) is not None]
+    return torch.cat(tables), None
 
 
 def _is_one_index(rows: Any) -> bool:

@@ -60,6 +60,11 @@ class Domain(ABC):
     terminates: bool = False
     true_value_rollouts: int = 64
 
+    def __init_subclass__(cls) -> None:
+        # A class that acts in its own way does not inherit another policy's probabilities.
+        if "act" in vars(cls) and "action_probabilities" not in vars(cls):
+            cls.action_probabilities = Domain.action_probabilities  # type: ignore[method-assign]
+
     @abstractmethod
     def start(self, count: int, generator: np.random.Generator) -> np.ndarray:
         """Draw `count` independent first states, (count, k)."""
@@ -75,6 +80,10 @@ class Domain(ABC):
     @abstractmethod
     def features(self) -> FeatureMap:
         """The default features, fixed without any sample that will be certified."""
+
+    def action_probabilities(self, states: np.ndarray) -> np.ndarray | None:
+        """The probabilities with which `act` draws, (n, action_count); None if they are unknown."""
+        return None
 
     def source(self) -> "Domain":
         """The related task from which a prior is learnt; by default this very task."""
@@ -136,6 +145,7 @@ class Domain(ABC):
             truncations=torch.from_numpy(last & ~ended),
             episode_ids=torch.from_numpy(episodes),
             group_ids=torch.from_numpy(episodes // rollouts) if rollouts > 1 else None,
+            action_probabilities=self.action_probabilities(states),
         )
 
     def walk(

@@ -159,6 +159,9 @@ class FiniteMDP(Domain):
     def act(self, states: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         return self._actions.draw(self.index(states), generator)
 
+    def action_probabilities(self, states: np.ndarray) -> np.ndarray:
+        return self.policy[self.index(states)]
+
     def step(self, states: np.ndarray, actions: np.ndarray, generator: np.random.Generator) -> Step:
         here = self.index(states)
         there = self._successors.draw(here * self.action_count + actions, generator)

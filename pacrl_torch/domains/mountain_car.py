@@ -82,8 +82,10 @@ class MountainCar(Domain):
         return generator.uniform(LOW, [GOAL, HIGH[1]], (count, 2))
 
     def act(self, states: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        cells = np.rint(_grid_coordinates(states)).astype(np.int64)
-        return learn_policy()[cells[:, 0], cells[:, 1]]
+        return _learnt_actions(states)
+
+    def action_probabilities(self, states: np.ndarray) -> np.ndarray:
+        return np.eye(self.action_count)[_learnt_actions(states)]
 
     def step(self, states: np.ndarray, actions: np.ndarray, generator: np.random.Generator) -> Step:
         following, ended = drive(states, actions, self.force)
@@ -127,6 +129,11 @@ def learn_policy() -> np.ndarray:
     # Ties, which rounding alone would break, go to pushing right.
     best = 2 - np.argmax(costs[::-1] <= steps_to_go + 1e-9, axis=0)
     return best.reshape(POLICY_GRID, POLICY_GRID)
+
+
+def _learnt_actions(states: np.ndarray) -> np.ndarray:
+    cells = np.rint(_grid_coordinates(states)).astype(np.int64)
+    return learn_policy()[cells[:, 0], cells[:, 1]]
 
 
 def _grid_coordinates(states: np.ndarray) -> np.ndarray:

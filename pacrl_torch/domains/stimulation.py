@@ -78,6 +78,12 @@ class StimulatedSlice(Domain):
         return self.pool[generator.integers(len(self.pool), size=count)]
 
     def act(self, states: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        return self._pulses(states)
+
+    def action_probabilities(self, states: np.ndarray) -> np.ndarray:
+        return np.eye(2)[self._pulses(states)]
+
+    def _pulses(self, states: np.ndarray) -> np.ndarray:
         clock = states[:, -1].astype(np.int64)
         return (clock * self.rate % STEPS_PER_SECOND < self.rate).astype(np.int64)
 

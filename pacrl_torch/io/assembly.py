@@ -10,12 +10,13 @@ from ..data.resets import check_resets
 from ..data.transitions import Transitions
 from .boundaries import Layout, arrange, positions
 from .cells import FILL, Cells, among
-from .columns import IDS, NAMES, Fields, field_called, key, match_columns
+from .columns import IDS, NAMES, PROBABILITIES, Fields, field_called, key, match_columns
 from .endings import endings, step_flags
 from .layout_checks import check_layout
 from .logs import FINAL_ROW, NO_REWARD, NO_SUCCESSOR, Logs, Report
 from .options import Options
 from .ordering import REPEATS
+from .probabilities import candidates, is_mapped, read_probabilities, recognise
 from .readers.base import Sheet
 from .repairs import only_rows, surplus
 from .rewards import check_last_rewards, step_rewards
@@ -25,6 +26,7 @@ LOST = (
     "Some episodes have one row, no termination and no final observation, so they give no "
     "transition. A certificate assumes the worst of them; log final observations to avoid that."
 )
+IGNORE = "To do without them, pass columns={'action_probabilities': None}."
 SKEWED = (
     "At the time limit only the steps that terminate are kept, as the others have no next "
     "observation. Certificates hold, but a fit will overrate termination; log final observations."
@@ -46,6 +48,7 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     """Interpret a sheet as `load` describes."""
     fields = find_fields(sheet.names, options)
     clock = None if "times" in map(field_called, options.columns) else fields.pop("times", None)
+    logger = {field: fields.pop(field) for field in PROBABILITIES if field in fields}
     text = options.text_columns(sheet.names)
     pairs = zip(fields["observations"], fields.get("next_observations", ()), strict=False)
     for pair in pairs:
@@ -109,6 +112,19 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
         resets="as_logged",
     )
     data.file_rows = torch.as_tensor(cells.rows[rows])
+    action_names = actions.vocabulary if actions else None
+    try:
+        if actions and not is_mapped(options):
+            logger = recognise(candidates(sheet.names, fields), action_names)
+        if logger:
+            data.action_probabilities = read_probabilities(
+                sheet, logger, options, rows, data, action_names
+            )
+            used += [name for columns in logger.values() for name in columns]
+    except ValueError as error:
+        if is_mapped(options):
+            raise
+        logger, data.unusable_probabilities = {}, f"{source}: {error} {IGNORE}"
     episodes = _episodes(data)
     if options.resets is None:
         runs = cells.ids(fields["runs"])[rows] if "runs" in fields else None
@@ -118,13 +134,13 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
         data, units.get("cluster_ids", units.get("group_ids", cells.rows))[lost], bool(units)
     )
 
-    notes += named("States", states.vocabulary) + named("Actions", actions and actions.vocabulary)
+    notes += named("States", states.vocabulary) + named("Actions", action_names)
     if "cluster_ids" in fields:
         notes.append(f"Episodes that share {', '.join(fields['cluster_ids'])} count as one unit.")
     notes += [f"No certificate is possible: {episodes.unknown}."] if episodes.unknown else []
     at_limit = np.isin(layout.lengths[terminated], _cut_lengths(layout, whole))
     doubts += [SKEWED] if at_limit.sum() > 0.02 * terminated.sum() else []
-    doubts += lookalikes(states.vocabulary) + lookalikes(actions and actions.vocabulary)
+    doubts += lookalikes(states.vocabulary) + lookalikes(action_names)
     counts = {reason: int(rows.sum()) for reason, rows in left_out.items()} | {
         FINAL_ROW: cells.count - len(layout.steps),
         NO_SUCCESSOR: int((~whole & rewarded).sum()),
@@ -142,12 +158,13 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
         longest=int(episodes.lengths.max()),
         left_out={reason: count for reason, count in counts.items() if count},
         lost_episodes=len(lost),
-        columns=fields,
+        columns=fields | logger,
+        unusable_probabilities=data.unusable_probabilities,
         unused=tuple(name for name in sheet.names if name and name not in used),
         notes=tuple(notes),
         doubts=(*doubts, LOST) if len(lost) else tuple(doubts),
     )
-    return Logs(data, report, states.vocabulary, actions.vocabulary if actions else None)
+    return Logs(data, report, states.vocabulary, action_names)
 
 
 def _count_lost(data: Transitions, lost: np.ndarray, shared: bool) -> None:

@@ -9,6 +9,8 @@ Fields = dict[str, list[str]]  # the columns of each field that is present
 
 _STATES = ("observations", "observation", "obs", "states", "state", "s")
 _IDS = ("s", "", "id", "index", "idx")
+_LOGGERS = ("action", "act", "behavior", "behaviour", "logging", "infosaction")
+_PROBABILITIES = ("prob", "probs", "probability", "probabilities")
 # Names are compared in lower case without punctuation. One letter yields to any longer name.
 NAMES: dict[str, tuple[str, ...]] = {
     "next_observations": (
@@ -51,7 +53,15 @@ NAMES: dict[str, tuple[str, ...]] = {
         *("frameindex", "sequencenumber"),
     ),
     "times": ("times", "time", "timestamp"),
+    "action_probabilities": (
+        *(f"{whose}{what}" for whose in _LOGGERS for what in _PROBABILITIES),
+        *("propensity", "propensities", "propensityscore", "propensityscores", "pscore", "pscores"),
+    ),
+    "action_log_probabilities": tuple(
+        f"{whose}log{what}" for whose in ("", *_LOGGERS) for what in ("p", *_PROBABILITIES)
+    ),
 }
+PROBABILITIES = ("action_probabilities", "action_log_probabilities")
 VECTORS = ("next_observations", "observations", "actions")
 IDS = ("episode_ids", "group_ids", "cluster_ids", "runs")
 OUTCOMES = ("rewards", "terminations", "truncations", "dones")
@@ -94,7 +104,8 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> Fields:
     taken = {name for columns in fields.values() for name in columns}
     free = [name for name in names if name not in taken]
     for field in NAMES:
-        if field == "runs" and fields["episode_ids"]:
+        # Probabilities are recognised later, once the actions are known.
+        if field in PROBABILITIES or (field == "runs" and fields["episode_ids"]):
             fields.setdefault(field, [])
         elif field == "cluster_ids" and field not in fields:
             parts = fields["episode_ids"] if len(fields["episode_ids"]) > 1 else []
@@ -118,7 +129,7 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> Fields:
                     "each step. Map 'observations', and 'next_observations' if there are any."
                 )
     for field, columns in fields.items():
-        if len(columns) > 1 and field not in (*VECTORS, *IDS, "terminations"):
+        if len(columns) > 1 and field not in (*VECTORS, *IDS, *PROBABILITIES, "terminations"):
             raise ValueError(f"{field} takes one column, not {_listed(columns)}: choose one.")
         for name in columns:
             if names.count(name) > 1:

@@ -26,6 +26,7 @@ class Report:
         unused: the other columns.
         notes: what was derived or skipped.
         doubts: what was assumed. Each is also given as a warning.
+        unusable_probabilities: what is wrong with columns that are named like action probabilities.
     """
 
     source: str
@@ -43,6 +44,7 @@ class Report:
     unused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    unusable_probabilities: str | None = None
 
     @property
     def last_steps_dropped(self) -> bool:
@@ -64,6 +66,7 @@ class Report:
             },
             notes=tuple(dict.fromkeys(self.notes + other.notes)),
             doubts=tuple(dict.fromkeys(self.doubts + other.doubts)),
+            unusable_probabilities=self.unusable_probabilities or other.unusable_probabilities,
         )
 
     def __str__(self) -> str:
@@ -86,6 +89,8 @@ class Report:
             yield f"Not used: {_brief(self.unused)}"
         yield from (f"Left out {count:,} row(s): {why}" for why, count in self.left_out.items())
         yield from self.notes + self.doubts
+        if self.unusable_probabilities:
+            yield f"Only the logging policy can be evaluated. {self.unusable_probabilities}"
 
 
 class Logs(Transitions):

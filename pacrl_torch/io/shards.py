@@ -20,6 +20,7 @@ from .columns import natural
 from .layout_checks import witnesses
 from .logs import Logs
 from .options import Options
+from .probabilities import candidates
 from .readers.parquet import exact_sheet, parquet_relation, shard_relation
 from .readers.tables import clean_text, leaves, typed_sheet
 
@@ -62,6 +63,7 @@ class Shards:
         unit = self._hash(self.nested[-1]) if self.nested else "hash(row_number() OVER ())"
         used = dict.fromkeys(name for names in self.fields.values() for name in names)
         used |= dict.fromkeys(witnesses(list(self.expressions)))
+        used |= dict.fromkeys(candidates(list(self.expressions), self.fields))
         aliases = {name: f"cell{index}" for index, name in enumerate(self.expressions)}
         columns = ", ".join(f"{self.expressions[name]} AS {aliases[name]}" for name in used)
         self.table.project(

@@ -126,7 +126,10 @@ class ParquetStream(TransitionStream):
         for path in self._batches:
             fields = load_file(path)
             rows, lost = fields.pop("file_rows"), fields.pop("lost_siblings", None)
+            if unusable := self.report.unusable_probabilities:  # perhaps in another batch
+                fields.pop("action_probabilities", None)
             batch = Transitions(**fields, resets="as_logged")
+            batch.unusable_probabilities = unusable
             batch.file_rows, batch.lost_siblings = rows, lost
             yield batch
 

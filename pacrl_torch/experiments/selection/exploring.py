@@ -28,6 +28,10 @@ class Exploring(Domain):
         explores = generator.random(len(states)) < self.epsilon
         return np.where(explores, random, self.domain.act(states, generator))
 
+    def action_probabilities(self, states: np.ndarray) -> np.ndarray | None:
+        own = self.domain.action_probabilities(states)
+        return None if own is None else (1 - self.epsilon) * own + self.epsilon / self.action_count
+
     def step(self, states: np.ndarray, actions: np.ndarray, generator: np.random.Generator) -> Step:
         return self.domain.step(states, actions, generator)
 
