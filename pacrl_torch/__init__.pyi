@@ -17,6 +17,7 @@ from .domains.finite import FiniteMDP as FiniteMDP
 from .domains.mountain_car import MountainCar as MountainCar
 from .domains.priors import source_prior as source_prior
 from .evaluation.certify import certify as certify
+from .evaluation.compare import compare as compare
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.planner import plan as plan
 from .features.automatic import choose_features as choose_features

@@ -85,7 +85,9 @@ def certificate(
             terms = {"residual": residual, "concentrability": error - residual}
             stated = replace(stated, value_error=error, terms=terms)
         elif declared.off_policy:
-            reason = "the value of a target policy needs concentrability=, which you declare"
+            reason = (
+                "the value error under a target policy needs concentrability=, which you declare"
+            )
             stated = replace(stated, reason=reason)
     if "policy_value" in declared.deltas:
         anchor = (shares, error) if declared.off_policy else _combine(outcomes, "anchor")

@@ -11,12 +11,14 @@ from ..data.checks import check_at_least, check_count, check_delta, check_gamma
 from ..data.ranges import ReturnRange
 
 SHARES = {"value_error": 0.6, "policy_value": 0.4, "visited_error": 0.3, "bellman_residual": 0.3}
+TARGET_SHARE = 0.7
 
 
 @dataclass(frozen=True)
 class Declarations:
     """Checked options. ``deltas`` gives each claim that is bet on its part of ``delta``.
 
+    ``target_delta`` is the part for a target policy's value, bounded without a concentrability.
     A ``mixing_time`` also sets the ``forgetting_time`` that it implies.
     """
 
@@ -32,6 +34,7 @@ class Declarations:
     off_policy: bool
     concentrability: float | None
     declared: tuple[str, ...]
+    target_delta: float = 0.0
 
     @staticmethod
     def check(
@@ -84,12 +87,15 @@ class Declarations:
                 "With gamma = 1, leave them out and log complete episodes."
             )
         names = _names(claims, off_policy, concentrability is not None)
+        valued = off_policy and forgetting_time is None and "policy_value" in (claims or SHARES)
+        rest = delta * (1 - TARGET_SHARE * valued)
         return Declarations(
+            target_delta=delta - rest,
             gamma=gamma,
             limits=limits or ReturnRange.declare(gamma, reward_range, return_range),
             finite_horizon=finite_horizon,
             delta=delta,
-            deltas={name: delta * SHARES[name] / sum(map(SHARES.get, names)) for name in names},  # type: ignore[arg-type]
+            deltas={name: rest * SHARES[name] / sum(map(SHARES.get, names)) for name in names},  # type: ignore[arg-type]
             stationary=bool(stationary),
             horizon=None if horizon is None else check_count(horizon, "horizon"),
             forgetting_time=forgetting_time,
@@ -193,11 +199,11 @@ def _names(claims: Sequence[str] | None, off_policy: bool, covered: bool) -> lis
         raise ValueError(f"claims is {claims!r}. Name one or more of {', '.join(SHARES)}.")
     if not off_policy:
         return names
-    provable = {"bellman_residual", *(("value_error", "policy_value") if covered else ())}
+    provable = {"bellman_residual", "policy_value", *(("value_error",) if covered else ())}
     if given is not None and not set(names) <= provable:
         raise ValueError(
-            "Under a target policy the logs certify only bellman_residual; value_error and "
-            "policy_value follow from it if you declare concentrability=."
+            "Under a target policy the logs certify only policy_value and bellman_residual; "
+            "value_error follows from the residual if you declare concentrability=."
         )
     # The value error follows from the residual, at no further cost in δ.
     return ["bellman_residual", *(["policy_value"] if covered and "policy_value" in names else [])]

@@ -1,5 +1,6 @@
 """A value function with its certificate, and the functions that read saved ones."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,8 +22,10 @@ from ..io.saving import FilePath, load, save, unused
 from ..models.policy import TargetPolicy
 from ..models.prior import GaussianPrior
 from ..models.value import ValueFunction, state_values
+from .approximate import logged_interval, narrowed
 from .certificate import Certificate
 from .sample import Sample
+from .support import Support
 
 Function = Callable[[Tensor], Any]
 _CONSULTED: ContextVar[list["Result"] | None] = ContextVar("consulted", default=None)
@@ -35,8 +38,11 @@ class Result(Saveable, name="result"):
     Attributes:
         function: the certified function; call it through `value`.
         certificate: the proved bounds. Every other number here is an estimate.
-        estimate: the mean of `value` over the logged first states, moved into
-            ``certificate.policy_value`` if it lay outside.
+        estimate: of the policy's value, moved into ``certificate.policy_value`` if it lay outside.
+            For the logging policy it is the mean of `value` over the logged first states.
+        interval: (low, high) for the policy's value at about 1 - δ. It is approximate, and needs
+            no range. Files of the first release have none.
+        support: how far the logs cover a target policy.
         lam: λ in [0, 1], how much of the priors' means the fit kept; None without a prior.
         prior_weights: each prior's part of λ.
         posterior: the Gaussian over the weights, with their features; see `as_prior`.
@@ -58,6 +64,8 @@ class Result(Saveable, name="result"):
     probe: Tensor | None = None
     clock: Clock | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
+    interval: tuple[float, float] | None = None
+    support: Support | None = None
 
     def __post_init__(self) -> None:
         carried = () if self.posterior is None else self.posterior.fingerprints
@@ -101,14 +109,23 @@ class Result(Saveable, name="result"):
         """The figures, as values that JSON can hold."""
         return {
             "estimate": self.estimate,
+            "interval": self.interval and finite_or_none(self.interval),
+            "support": self.support and self.support.to_dict(),
             "lam": self.lam,
             "prior_weights": list(self.prior_weights),
             "certificate": self.certificate.to_dict(),
         }
 
     def __repr__(self) -> str:
-        whose = "the policy that logged the data" if self.policy is None else "the target policy"
+        logger = self.policy is None and self.support is None
+        whose = "the policy that logged the data" if logger else "the target policy"
         lines = [f"Value of {whose}: {self.estimate:.4g} (estimate)"]
+        if self.interval is not None:
+            lines.append(
+                "Approximate interval: {:.4g} to {:.4g} (not certified)".format(*self.interval)
+            )
+        if self.support is not None:
+            lines.append(str(self.support))
         if self.lam is not None:
             shares = ", ".join(f"{weight:.2f}" for weight in self.prior_weights)
             several = f" (by prior: {shares})" if len(self.prior_weights) > 1 else ""
@@ -140,6 +157,11 @@ class Result(Saveable, name="result"):
         return torch.atleast_1d(as_numbers(observations, "observations"))
 
 
+def finite_or_none(numbers: Sequence[float]) -> list[float | None]:
+    """Numbers as JSON can hold them."""
+    return [float(number) if math.isfinite(number) else None for number in numbers]
+
+
 def result_of(
     sample: Sample,
     function: ValueFunction,
@@ -154,6 +176,10 @@ def result_of(
     if certificate.policy_value is not None:  # this can only bring it closer to a value inside
         low, high = certificate.policy_value
         estimate = min(max(estimate, low), high)
+    if not sample.declared.off_policy:
+        limits, rough = sample.declared.limits, logged_interval(sample, function, estimate)
+        bounds = certificate.policy_value or (limits and (limits.low, limits.high))
+        more["interval"] = narrowed(estimate, rough, bounds)[1]
     return Result(
         function,
         certificate,

@@ -169,14 +169,19 @@ class Sample:
         """Whether `kept` has each of these units."""
         return hash_ids(units, 1) % max(self.census.units, 1) < MOST_KEPT
 
-    def states(self, *, entries: int = SAMPLE_ENTRIES) -> Tensor:
-        """Some of the visited states, the same however the data is batched."""
-        kept = self.example.data.observations[:0]
-        keys, room = self.lost[:0], max(entries // kept.shape[1:].numel(), 256)
+    def states(
+        self,
+        *,
+        entries: int = SAMPLE_ENTRIES,
+        of: Callable[[Transitions], Any] = lambda data: data.observations,
+    ) -> Tensor:
+        """Some of the visited states, or of other rows, the same however the data is batched."""
+        kept, width = of(self.example.data)[:0], self.example.data.observations[0].numel()
+        keys, room = self.lost[:0], max(entries // width, 256)
         for episodes in self.batches():
             fresh = hash_ids(episodes.units[episodes.owner], episodes.steps)
             keys, order = torch.cat([keys, fresh]).sort(stable=True)
-            keys, kept = keys[:room], torch.cat([kept, episodes.data.observations])[order[:room]]
+            keys, kept = keys[:room], torch.cat([kept, of(episodes.data)])[order[:room]]
         return self.source.gather(kept)[self.source.gather(keys).argsort(stable=True)[:room]]
 
     def mean_at_first_states(self, function: Callable[[Tensor], Tensor]) -> float:

@@ -18,7 +18,8 @@ from ..features.base import call_on, frozen
 from ..features.renamed import SAME_NAMES
 from ..models.policy import TargetPolicy
 from ..models.value import GivenValue
-from .folds import folds
+from .folds import PILOT_BLOCKS, folds
+from .off_policy import Logs, with_target
 
 
 @torch.no_grad()
@@ -65,7 +66,7 @@ def certify(
     if isinstance(value_function, Transitions | TransitionStream):
         raise ValueError("certify takes the value function first, and then the data.")
     sample = Sample.of(data, asked, device)
-    pilot, rest = folds(sample, seed=seed, pilot=True)
+    pilot, rest = folds(sample, seed=seed, pilot=PILOT_BLOCKS)
     check_together(sample, [pilot, rest])
     target, actions = None, None
     with consulted_results() as sources:
@@ -83,4 +84,8 @@ def certify(
         held = HeldOut(rest, pilot)
         outcome = held.test(function, target) if held.units else Outcome(held, function)
         _, stated = certificate([outcome], fixed="the function", others=[HeldOut(pilot, pilot)])
-    return result_of(sample, function, stated, policy=target, fingerprints=used)
+    result = result_of(sample, function, stated, policy=target, fingerprints=used)
+    if target is None or asked.forgetting_time is not None:
+        return result
+    judged = Logs(sample, folds(sample, seed=seed), None, seed).judge(target)
+    return with_target(result, judged, "auto", certified=bool(stated.assumptions))

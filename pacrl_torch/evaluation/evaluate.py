@@ -18,6 +18,7 @@ from ..models.prior import GaussianPrior
 from ..models.value import ValueFunction
 from .folds import folds
 from .ingredients import Function, Ingredients
+from .off_policy import Logs, check_estimator, continuous_result, with_target
 from .refit import keep_near, wants_refit
 from .stages import PosteriorFamily, Stages, pooled_posterior
 
@@ -40,6 +41,7 @@ def evaluate(
     forgetting_time: float | None = None,
     mixing_time: float | None = None,
     policy: Function | None = None,
+    estimator: str = "auto",
     concentrability: float | None = None,
     claims: Sequence[str] | None = None,
     structure: str = "auto",
@@ -73,8 +75,9 @@ def evaluate(
             distribution.
         mixing_time: declares the same in steps: after this many, from any state, the total
             variation from the stationary distribution is at most 1/4.
-        policy: a target policy, from observations to (n, actions) probabilities or (n,) actions.
-            Q^π is fitted, and its Bellman residual is certified.
+        policy: a target policy, as for `compare`. Its value is estimated and certified. For
+            discrete actions Q^π is fitted too, and its Bellman residual is certified.
+        estimator: of a target policy's value, as for `compare`.
         concentrability: declares C, which turns that residual into a value error.
         claims: which of ``value_error``, ``policy_value``, ``visited_error`` and
             ``bellman_residual`` share δ. By default the first two.
@@ -102,6 +105,7 @@ def evaluate(
         claims=claims,
         assumptions=assumptions,
     )
+    check_estimator(estimator, off_policy=policy is not None)
     sample = Sample.of(data, asked, device)
     halves = folds(sample, seed=seed)
     check_together(sample, halves)
@@ -116,6 +120,13 @@ def evaluate(
 
     function: ValueFunction
     stated, outcomes = refusal(sample, halves, used, ingredients.policy), []
+    target, refused, seen = ingredients.target, stated, (*used, sample.survey.fingerprint)
+    judged = None
+    if target is not None and (asked.forgetting_time is None or ingredients.policy is None):
+        judged = Logs(sample, halves, ingredients.features, seed).judge(target)
+    if judged is not None and ingredients.policy is None:
+        result = continuous_result(judged, refused, fingerprints=seen)
+        return with_target(result, judged, estimator, certified=refused is None)
     tests = [] if stated else [HeldOut(halves[1], halves[0]), HeldOut(halves[0], halves[1])]
     if stated is None and _enough_units(halves):
         fits = []
@@ -135,7 +146,7 @@ def evaluate(
     if on_step is not None and final is not None:
         kl = sum(outcome.causes[2] for outcome in outcomes)
         on_step({"fold": max(len(outcomes) - 1, 0), "bound/total": final, "bound/kl": kl})
-    return result_of(
+    result = result_of(
         sample,
         function,
         stated,
@@ -143,8 +154,11 @@ def evaluate(
         posterior=pooled_posterior(fits, outcomes if len(fits) > 1 else ()),
         policy=ingredients.policy,
         lambda_curve=curve,
-        fingerprints=(*used, sample.survey.fingerprint),
+        fingerprints=seen,
     )
+    if judged is None:
+        return result
+    return with_target(result, judged, estimator, certified=bool(stated.assumptions))
 
 
 def _enough_units(halves: Sequence[Sample]) -> bool:

@@ -15,14 +15,14 @@ from ..data.splits import BLOCKS, blocks, fold_of
 PILOT_BLOCKS = 4  # a given function needs no training: a small fold 0 only tunes the bet
 
 
-def folds(sample: Sample, *, seed: int, pilot: bool = False) -> list[Sample]:
-    """The folds that `split` gives. With ``pilot``, the first is small and will not be bet on."""
+def folds(sample: Sample, *, seed: int, pilot: int = 0) -> list[Sample]:
+    """The folds that `split` gives. With ``pilot``, the first has only that many blocks."""
     if sample.declared.forgetting_time is not None:
-        return _by_time(sample, pilot)
+        return _by_time(sample, pilot > 0)
 
     def fold(units: Tensor) -> Tensor:
         numbers = blocks(units, seed)
-        return (numbers >= PILOT_BLOCKS).long() if pilot else fold_of(numbers)
+        return (numbers >= pilot).long() if pilot else fold_of(numbers)
 
     def part(number: int) -> Sample:
         def batches() -> Iterator[Episodes]:

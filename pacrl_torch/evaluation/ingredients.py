@@ -11,7 +11,7 @@ from ..features.automatic import choose_features
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import StateAction
 from ..features.timed import with_clock
-from ..models.policy import TargetPolicy, count_actions
+from ..models.policy import Target, TargetPolicy, continuous_policy, count_actions
 from ..models.prior import GaussianPrior, by_name, copy_prior
 from ..models.value import LinearValue
 
@@ -45,9 +45,20 @@ class Ingredients:
             if policy is not None and self.priors and self._actions is None:
                 self._actions = max(self.priors[0].size // self._features.size, 1)
         self.policy: TargetPolicy | None = None
+        self.target: Target | None = None  # the same, or one of continuous actions
         if policy is not None:
-            self._policy = frozen(policy, sample.probe, "policy")
-            self.policy = self.policy_on(sample)
+            self._policy, data = frozen(policy, sample.probe, "policy"), sample.first.data
+            assert data.actions is not None
+            if data.action_probabilities is not None and data.action_probabilities.ndim == 2:
+                self._actions = self._actions or data.action_probabilities.shape[1]
+            self.target = continuous_policy(self._policy, sample.probe, data.actions, sample.clock)
+            if self.target is None:
+                self.policy = self.target = self.policy_on(sample)
+
+    @property
+    def features(self) -> FeatureMap | None:
+        """The features of states that the user gave, if any."""
+        return self._features
 
     def policy_on(self, training: Sample) -> TargetPolicy:
         """The target policy, over the actions that this fold shows or that the user declared."""

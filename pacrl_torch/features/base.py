@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
 
 from ..data.checks import as_numbers
 from .rows import DenseRows, Rows
@@ -109,7 +109,27 @@ class CallableFeatures(FeatureMap):
 
 
 def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
-    """Call a user's function or module once, and return float64 on the observations' device.
+    """`output_of` a user's function, as float64 on the observations' device.
+
+    A distribution over numbered actions gives their probabilities. Any other gives the mean
+    before its transforms, which serves to tell one function from another.
+    """
+    output = output_of(function, observations)
+    while isinstance(output, distributions.Independent | distributions.TransformedDistribution):
+        output = output.base_dist
+    if isinstance(output, distributions.Bernoulli):
+        output = torch.stack([1 - output.probs, output.probs], -1).flatten(1)
+    elif isinstance(output, distributions.Categorical | distributions.OneHotCategorical):
+        output = output.probs
+    elif isinstance(output, distributions.Distribution):
+        output = output.mean
+    if isinstance(output, Tensor) and output.layout != torch.strided:
+        output = output.to_dense()
+    return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
+
+
+def output_of(function: Callable[[Tensor], Any], observations: Tensor) -> Any:
+    """Call a user's function or module once.
 
     It gets a copy, which it may overwrite: in the data's dtype, or a module in its own.
     """
@@ -121,7 +141,7 @@ def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
             keep = looks_up and not observations.is_floating_point()
             device, dtype = like.device, dtype if keep else like.dtype
     try:
-        output = function(observations.to(device, dtype, copy=True))
+        return function(observations.to(device, dtype, copy=True))
     except (RuntimeError, IndexError) as error:
         raise ValueError(
             f"Your function raised {type(error).__name__} on {dtype} observations of shape "
@@ -129,9 +149,6 @@ def call_on(function: Callable[[Tensor], Any], observations: Tensor) -> Tensor:
             "another dtype, convert inside it, as in lambda x: network(x.float()), or pass the "
             "nn.Module itself."
         ) from error
-    if isinstance(output, Tensor) and output.layout != torch.strided:
-        output = output.to_dense()
-    return torch.as_tensor(output, dtype=torch.float64, device=observations.device)
 
 
 def evaluation_copy(function: Any) -> Any:

@@ -55,11 +55,11 @@ class StateAction(FeatureMap, name="state_action"):
         )
         if isinstance(rows, SparseRows):
             return SparseRows(rows.indices + chosen[:, None] * rows.size, rows.values, self.size)
-        return self._spread(rows, torch.nn.functional.one_hot(chosen, self.actions))
+        return self.spread(rows, torch.nn.functional.one_hot(chosen, self.actions))
 
     def expected(self, observations: Tensor, probabilities: Tensor) -> Rows:
         """Σ_a π(a|s) φ(s, a), for (n, actions) probabilities."""
-        return self._spread(self.features.encode(observations), probabilities)
+        return self.spread(self.features.encode(observations), probabilities)
 
     @staticmethod
     def pair(observations: Tensor, actions: Tensor) -> Tensor:
@@ -82,13 +82,16 @@ class StateAction(FeatureMap, name="state_action"):
         roughness = self.features.roughness
         return None if roughness is None else roughness.repeat(self.actions)
 
-    def _spread(self, rows: Rows, shares: Tensor) -> Rows:
+    @staticmethod
+    def spread(rows: Rows, shares: Tensor) -> Rows:
+        """A copy of each row for each action, times its (n, actions) share."""
         if isinstance(rows, DenseRows):
             return DenseRows((shares[:, :, None] * rows.matrix[:, None]).flatten(1))
-        offsets = torch.arange(self.actions, device=shares.device)[:, None] * rows.size
+        actions = shares.shape[1]
+        offsets = torch.arange(actions, device=shares.device)[:, None] * rows.size
         values = shares[:, :, None] * rows.filled[:, None]
         return SparseRows(
-            (rows.indices[:, None] + offsets).flatten(1), values.flatten(1), self.size
+            (rows.indices[:, None] + offsets).flatten(1), values.flatten(1), rows.size * actions
         )
 
 

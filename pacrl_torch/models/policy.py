@@ -1,4 +1,4 @@
-"""A user's policy, read as probabilities over discrete actions."""
+"""A user's policy, read as probabilities of discrete actions or as a law of continuous ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ..data.checks import as_numbers
 from ..data.clock import Clock
-from ..features.base import call_on
+from ..features.base import call_on, output_of
+from ..features.numbers import row_keys
 from ..features.saveable import Saveable
 
 MOST_UNUSED_CODES = 1000
+DRAWS = 4  # of a random continuous action, whose mean stands for its expectation
 
 
 @dataclass
@@ -35,6 +38,84 @@ class TargetPolicy(Saveable, name="policy"):
         with torch.no_grad():
             output = call_on(self.policy, states)
         return as_probabilities(output, len(observations), self.actions)
+
+    def likelihood(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """(n,) the probability of each action."""
+        return self(observations).gather(1, actions.reshape(-1, 1).long())[:, 0]
+
+
+@dataclass
+class ContinuousPolicy(Saveable, name="continuous_policy"):
+    """A user's policy, which gives (n, ``width``) actions or, if ``random``, their distribution."""
+
+    policy: Callable[[Tensor], Any]
+    width: int
+    random: bool
+    clock: Clock | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @torch.no_grad()
+    def draws(self, observations: Tensor) -> Tensor:
+        """(draws, n, width) actions. The same batch gives the same ones."""
+        states = observations if self.clock is None else self.clock.detach(observations)
+        if self.random:
+            law = output_of(self.policy, states)
+            with torch.random.fork_rng(None if torch.cuda.is_initialized() else []):
+                seed = int(row_keys(states[:64].reshape(len(states[:64]), -1)).sum()) % 2**62
+                torch.default_generator.manual_seed(seed)
+                if torch.cuda.is_initialized():
+                    torch.cuda.manual_seed_all(seed)
+                actions = law.sample((DRAWS,))
+        else:
+            actions = call_on(self.policy, states)[None]
+        if actions[0].numel() != len(states) * self.width:
+            raise ValueError(
+                f"policy gave actions of shape {tuple(actions.shape[1:])} for {len(states)} "
+                f"observations. The logged actions are continuous: give {self.width} for each."
+            )
+        actions = as_numbers(actions, "The output of policy")
+        return actions.reshape(-1, len(states), self.width).to(states.device, torch.float64)
+
+    @torch.no_grad()
+    def likelihood(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """(n,) the density of each action, which is 0 outside the distribution's support."""
+        states = observations if self.clock is None else self.clock.detach(observations)
+        law: Distribution = output_of(self.policy, states)
+        with torch.random.fork_rng(None if torch.cuda.is_initialized() else []):
+            some = law.sample()  # stands in for an action that the distribution would refuse
+        given = actions.reshape(some.shape).to(some)
+        inside = law.support.check(given).reshape(len(states), -1).all(1)
+        given = torch.where(inside.reshape(-1, *[1] * (given.ndim - 1)), given, some)
+        logs = law.log_prob(given).reshape(len(states), -1).double().sum(1)
+        return (logs.exp().nan_to_num(0.0) * inside).to(actions.device)
+
+
+Target = TargetPolicy | ContinuousPolicy
+
+
+def joined(states: Tensor, actions: Tensor) -> Tensor:
+    """(n, k) states and continuous actions, side by side."""
+    return torch.cat([part.reshape(len(part), -1).double() for part in (states, actions)], 1)
+
+
+def continuous_policy(
+    policy: Callable[[Tensor], Any], states: Tensor, actions: Tensor, clock: Clock | None
+) -> ContinuousPolicy | None:
+    """The policy as one of continuous actions, or None if these logged actions are numbered."""
+    output, width = output_of(policy, states), actions[0].numel()
+    numbered = width == 1 and torch.equal(actions, actions.long().to(actions))
+    random = isinstance(output, Distribution)
+    counted = random and output.support.is_discrete
+    if counted and not numbered:
+        raise ValueError(
+            "policy gives a distribution of discrete actions, but the logged actions are not "
+            "single whole numbers. Number them 0, 1, 2 and so on."
+        )
+    if counted or (numbered and not random):
+        return None
+    return ContinuousPolicy(policy, width, random, clock)
 
 
 def as_probabilities(output: Tensor, rows: int, actions: int) -> Tensor:

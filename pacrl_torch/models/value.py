@@ -14,7 +14,7 @@ from ..features.base import FeatureMap, call_on
 from ..features.rows import Rows
 from ..features.saveable import Saveable
 from .clipped import clipped_normal
-from .policy import TargetPolicy
+from .policy import ContinuousPolicy, TargetPolicy, joined
 
 
 class ValueFunction(Saveable):
@@ -82,6 +82,30 @@ class GivenValue(ValueFunction, name="given"):
             )
         values = as_numbers(values, "The output of value_function").reshape(shape)
         return values if self.limits is None else self.limits.clip(values)
+
+
+@dataclass
+class DrawnValue(ValueFunction, name="drawn"):
+    """The mean of φ(x, a)ᵀw + c over some continuous actions that the policy draws, clipped.
+
+    ``weights`` is (d + 1, steps), and ends in c. It has one column unless the horizon is finite.
+    """
+
+    features: FeatureMap
+    weights: Tensor
+    policy: ContinuousPolicy
+    limits: ReturnRange | None
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        values = torch.cat([self._of(part) for part in observations.split(self.features.block)])
+        return values if self.limits is None else self.limits.clip(values)
+
+    def _of(self, states: Tensor) -> Tensor:
+        clock, weights = self.policy.clock, self.weights.to(states.device).T
+        seen = states if clock is None else clock.detach(states)
+        weights = weights if clock is None else weights[states[:, -1].long()]
+        rows = [self.features(joined(seen, actions)) for actions in self.policy.draws(states)]
+        return (torch.stack(rows).mean(0) * weights[:, :-1]).sum(1) + weights[:, -1]
 
 
 @dataclass

@@ -18,6 +18,7 @@ ORDER = (
     "io",
     "certificates",
     "losses",
+    "estimators",
     "evaluation",
     "selection",
     "domains",

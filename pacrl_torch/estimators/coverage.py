@@ -1,0 +1,92 @@
+"""What the logs lack of a policy's states and actions, and how far that may move its value."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..models.policy import ContinuousPolicy, TargetPolicy
+from .equations import host
+from .linear import Linear
+from .model import Model
+from .table import Table
+
+RARE = 2  # rows of a pair that chance might as well have left out
+NAMED = 10
+PROBED = 512  # states at which features are checked
+
+
+class Gaps(NamedTuple):
+    """Discounted steps an episode that the logs lack.
+
+    Attributes:
+        unseen: all of them.
+        systematic: those that bad luck does not explain. They get the worst case.
+        noise: the error to expect from the others.
+        lacking: as in `Support`.
+    """
+
+    unseen: float
+    systematic: float
+    noise: float
+    lacking: tuple[tuple[Any, int | None, float], ...]
+
+
+def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
+    """``excluded`` is `uncovered_share`, and ``length`` the discounted steps of an episode."""
+    equations = model.equations
+    if isinstance(equations, Table):
+        found = _in_table(model, equations)
+        least = min(found.unseen, excluded * length)
+        return found._replace(systematic=max(found.systematic, least))
+    assert isinstance(equations, Linear)
+    wanted, logged = _novel(equations)
+    unseen = max(float(wanted.sum()), excluded) * length
+    systematic = max(float(wanted.sum()) - 2 * logged, excluded) * length
+    discrete = isinstance(equations.policy, TargetPolicy)
+    lacking = tuple(
+        (None, int(action) if discrete else None, float(wanted[action] * length))
+        for action in np.argsort(-wanted)[:NAMED]
+        if wanted[action] > 0
+    )
+    return Gaps(unseen, systematic, 0.0, lacking)
+
+
+def _in_table(model: Model, table: Table) -> Gaps:
+    """As Good and Turing argue, pairs that chance left out are like those that it rarely showed."""
+    flow, counts = model.occupancy.clip(min=0), table.counts
+    missing, rare = flow * (counts == 0), flow * (counts > 0) * (counts <= RARE)
+    unseen, lucky = float(missing.sum()), float(min(missing.sum(), rare.sum()))
+    values = (model.rewards + model.later[0]).reshape(table.chances.shape)
+    rows = counts.reshape(values.shape)
+    others = rows.sum(1, keepdims=True) - rows
+    guesses = ((rows * values).sum(1, keepdims=True) - rows * values) / others.clip(min=1)
+    errors = np.where(others > 0, values - guesses, values - model.value).flatten()
+    noise = lucky * float(np.sqrt(rare @ errors**2 / max(rare.sum(), 1e-300)))
+    listed = missing[: -table.actions]
+    worst = [int(pair) for pair in np.argsort(-listed)[:NAMED] if listed[pair] > 0]
+    lacking = tuple(
+        (_name(table, pair // table.actions), pair % table.actions, float(listed[pair]))
+        for pair in worst
+    )
+    return Gaps(unseen, unseen - lucky, noise, lacking)
+
+
+def _name(table: Table, number: int) -> Any:
+    state, vocabulary = table.sample.untimed(table.listed[[number]]), table.sample.source.vocabulary
+    found = state.flatten().tolist() if vocabulary is None else vocabulary.decode(state)[0]
+    return found if not isinstance(found, list) else found[0] if len(found) == 1 else tuple(found)
+
+
+def _novel(equations: Linear) -> tuple[np.ndarray, float]:
+    """Each action's mean probability where it is novel; and that of logged rows, once left out."""
+    policy = equations.policy
+    if policy is None:
+        return np.zeros(1), 0.0
+    states, taken = (part[:PROBED] for part in equations.probe)
+    logged = float((equations.novelty(states, taken) > 0.5).mean())
+    if isinstance(policy, ContinuousPolicy):
+        return (equations.novelty(states, policy.draws(states)[0]) > 1).mean(keepdims=True), logged
+    every = torch.arange(policy.actions, device=states.device)[:, None].expand(-1, len(states))
+    novel = np.stack([equations.novelty(states, actions) > 1 for actions in every], 1)
+    return (host(policy(states)) * novel).mean(0), logged

@@ -1,0 +1,234 @@
+"""The estimators of a policy's value. Each gives a score for each unit."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..certificates.approximate import Scores
+from ..certificates.sample import Sample
+from ..certificates.support import Support
+from ..data.episodes import Episodes
+from ..features.base import FeatureMap
+from ..models.policy import Target
+from .coverage import Gaps, gaps_of
+from .equations import gathered, host, total, unit_shares
+from .model import Model
+from .ratios import has_ratios, previous, ratios_of, running_sum, uncovered_share
+from .table import Table
+
+MODELLED = ("auto", "direct", "marginalised")
+WEIGHTED = ("importance_sampling", "weighted_importance_sampling")
+ROBUST = ("doubly_robust", "weighted_doubly_robust")
+ESTIMATORS = (*MODELLED, *WEIGHTED, *ROBUST)
+REFUTED = 3.7  # standard deviations by which the past must predict a residual
+PERIODS = 4  # of a finite horizon, which are tested for one law; the last step is one more
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Every estimator that the logs allow, by name.
+
+    Attributes:
+        fallback: what the default's interval must also hold, since the model may be wrong.
+        model: fitted to all the data.
+    """
+
+    scores: dict[str, Scores]
+    fallback: Scores
+    support: Support
+    model: Model
+
+    def named(self, estimator: str) -> tuple[Scores, Scores]:
+        """An estimator's scores, and its fallback."""
+        if estimator not in self.scores:
+            raise ValueError(
+                f"estimator={estimator!r} needs action_probabilities in the data and, for "
+                "continuous actions, a policy that returns a distribution. Leave estimator out."
+            )
+        chosen = self.scores[estimator]
+        return chosen, self.fallback if estimator == "auto" else chosen
+
+
+class _Rows(NamedTuple):
+    """One batch as the weighted estimators need it, with a model of the other fold."""
+
+    episodes: Episodes
+    first: np.ndarray
+    targets: np.ndarray  # (2, n) the discounted rewards, and the discounted residuals
+    weights: np.ndarray
+
+
+def estimate(
+    sample: Sample, halves: Sequence[Sample], policy: Target | None, features: FeatureMap | None
+) -> Estimates:
+    """Estimate a policy's value in every way. None is the policy that logged the data."""
+    weighted, model = has_ratios(sample, policy), Model.fit(sample, policy, features)
+    table = model.equations if isinstance(model.equations, Table) else None
+    excluded = uncovered_share(sample, policy, table) if weighted and policy else 0.0
+    whole = _Reading(model, halves, policy if weighted else None)
+    if table and whole.changes:
+        model = Model.fit(sample, policy, features, timed=True)
+        whole = _Reading(model, halves, policy if weighted else None)
+    others = [model, model]
+    if all(half.census.rows for half in halves) and (weighted or not table):
+        others = [Model.fit(half, policy, features, timed=model.equations.timed) for half in halves]
+    direct = Scores(model.value, whole.influences)
+    scores = {"direct": direct, "marginalised": replace(direct, value=whole.corrected)}
+    gaps = gaps_of(model, excluded, whole.length)
+    best = replace(scores["marginalised"], noise=gaps.noise)
+    fallback = best
+    if weighted:
+        scores |= _weighted(sample, halves, others[::-1], policy)
+        robust, doubted = scores["weighted_doubly_robust"], whole.remembers or not table
+        best, fallback = _blend(best, robust, doubted=doubted)
+    elif not table:  # a smaller model of half the data shows how much the features matter
+        doubt = abs(sum(other.value for other in others) / 2 - model.value)
+        fallback = replace(best, below=doubt, above=doubt)
+    elif whole.remembers:
+        fallback = replace(best, below=math.inf, above=math.inf)
+    markov = not (table and whole.remembers)
+    support = Support(min(gaps.unseen, 1.0), whole.effective, gaps.lacking, markov)
+    span = _span(sample, whole)
+    scores = {name: _widened(each, gaps, span) for name, each in ({"auto": best} | scores).items()}
+    return Estimates(scores, _widened(fallback, gaps, span), support, model)
+
+
+def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Scores]:
+    """Move from the model's estimate toward the unbiased one, as far as they show a bias.
+
+    A model that is not in doubt is left only for a gap so large that chance, which would cost
+    the noisier estimate's variance, seldom explains it.
+    """
+    gap, variance = robust.value - model.value, (robust - model).variance
+    noise = max(variance, 1e-300)
+    bar = 1.0 if doubted else 6 + 2 * math.log(max(noise / max(model.variance, 1e-300), 1))
+    bias = max(gap**2 - bar * noise, model.variance * doubted)
+    if bias <= 0:
+        return model, model
+    share = bias / (bias + noise)
+    influences = model.influences + share * (robust.influences - model.influences)
+    return Scores(model.value + share * gap, influences, (1 - share) * model.noise), robust
+
+
+class _Reading:
+    """One pass of a model over its own data.
+
+    Attributes:
+        influences, corrected: of the marginalised estimate.
+        remembers, changes: whether the past predicts a residual; whether the step does.
+        length, effective: the discounted steps of an episode; as in `Support`.
+        rewards: the least and the greatest.
+    """
+
+    def __init__(self, model: Model, halves: Sequence[Sample], policy: Target | None) -> None:
+        sample = model.equations.sample
+        parts = [np.zeros((0, 14 + PERIODS))]
+        parts += [self._units(model, e, policy) for half in halves for e in half.batches()]
+        units = gathered(sample, np.concatenate(parts))
+        first, correction, errors, rows, length, weights, squares, low, high = units.T[:9]
+        self.influences = (first - first.mean()) / len(units) + errors - errors.mean()
+        self.corrected, self.length = model.value + correction.sum(), float(length.mean())
+        spread = weights.sum() ** 2 / max(squares.sum() * rows.sum(), 1e-300)
+        self.effective, self.rewards = float(len(units) * spread), (low.min(), high.max())
+        tests = units[:, 9:]
+        refuted = np.abs(tests.sum(0)) > REFUTED * np.sqrt(np.square(tests).sum(0))
+        self.remembers, self.changes = bool(refuted[:4].any()), bool(refuted[4:].any())
+
+    @staticmethod
+    def _units(model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
+        equations, data, steps = model.equations, episodes.data, host(episodes.steps)
+        fitted, (units, shares) = model.read(episodes), unit_shares(episodes)
+        rewards, residuals, surprises = host(data.rewards), fitted.residuals, fitted.surprises
+        errors = (fitted.errors * fitted.weights).sum(1)
+        if isinstance(equations, Table):  # a pair's own rows understate its noise
+            counts = equations.counts[equations.pair_index(data.observations, data.actions)]
+            inflation = np.sqrt(counts / (counts - 1).clip(min=1))
+        else:
+            inflation = np.sqrt(1 / max(1 - len(model.rewards) / equations.sample.census.rows, 0.5))
+        # What the shrinkage leaves in a process without noise is no evidence.
+        floor = 1e-3 * max(np.abs(model.values).max(), 1e-300)
+        residuals, surprises = (x * (np.abs(x) > floor) for x in (residuals, surprises))
+        earlier = previous(running_sum(residuals, episodes), episodes, 0)
+        tilt = ratios_of(episodes, policy).before.clip(max=3) - 1 if policy else 0 * steps
+        tests = [x * previous(x, episodes, 0) for x in (residuals, surprises)]
+        tests += [residuals * earlier, residuals * tilt]
+        horizon = equations.steps or math.inf
+        period = np.where(steps + 1 == horizon, PERIODS, steps * PERIODS // horizon)
+        tests += [residuals * (period == k) * (horizon < math.inf) for k in range(PERIODS + 1)]
+        owner, weights = host(episodes.owner), fitted.weights[:, 0]
+        decay = equations.sample.declared.gamma**steps * shares[owner]
+        sums = [errors, errors * inflation, steps * 0 + 1, decay, weights, weights**2]
+        begins = host(episodes.starts[episodes.leads])
+        columns = [np.bincount(units, shares * fitted.first)]
+        columns += [np.add.reduceat(each, begins) for each in sums]
+        columns += [extreme.reduceat(rewards, begins) for extreme in (np.minimum, np.maximum)]
+        return np.stack(columns + [np.add.reduceat(each, begins) for each in tests], 1)
+
+
+def _weighted(
+    sample: Sample, halves: Sequence[Sample], models: Sequence[Model], policy: Target | None
+) -> dict[str, Scores]:
+    """Per-decision importance sampling and the doubly robust estimate, plain and normalised.
+
+    Each step's weights are normalised by their mean, in which an ended episode keeps its last.
+    """
+
+    def read() -> Iterable[_Rows]:
+        for half, model in zip(halves, models, strict=True):
+            for episodes in half.batches():
+                fitted, decay = model.read(episodes), sample.declared.gamma ** host(episodes.steps)
+                targets = decay * np.stack([host(episodes.data.rewards), fitted.residuals])
+                shares = unit_shares(episodes)[1]
+                weights = ratios_of(episodes, policy).weights * shares[host(episodes.owner)]
+                yield _Rows(episodes, fitted.first * shares, targets, weights)
+
+    kept, longest = None if sample.whole is None else list(read()), sample.census.longest
+    sums = np.zeros((3, longest + 1))
+    for episodes, _, targets, weights in kept or read():
+        steps, size = host(episodes.steps), longest + 1
+        sums += [np.bincount(steps, weights * each, size) for each in (1, *targets)]
+        sums[0] += np.bincount(host(episodes.lengths), weights[host(episodes.ends)], size).cumsum()
+    sums = total(sample, sums)
+    norms = np.where(sums[0] > 1e-280, sums[0], math.inf)
+    means = sums[1:] / norms
+    after = np.cumsum((means / norms)[:, ::-1], 1)[:, ::-1]  # what an ended episode's weight moves
+    parts = [np.zeros((0, 5))]
+    for episodes, first, targets, weights in kept or read():
+        steps, starts = host(episodes.steps), host(episodes.starts)
+        centred = np.add.reduceat(weights / norms[steps] * (targets - means[:, steps]), starts, 1)
+        centred -= weights[host(episodes.ends)] * after[:, host(episodes.lengths)]
+        columns = np.stack([first, *np.add.reduceat(weights * targets, starts, 1), *centred], 1)
+        parts.append(np.add.reduceat(columns, np.flatnonzero(host(episodes.leads))))
+    first, returns, residuals, *centred = gathered(sample, np.concatenate(parts)).T
+    start = Scores.of_mean(first)
+    found = (
+        Scores.of_mean(returns),
+        Scores(float(means[0].sum()), centred[0]),
+        Scores.of_mean(first + residuals),
+        Scores(start.value + float(means[1].sum()), start.influences + centred[1]),
+    )
+    return dict(zip((*WEIGHTED, *ROBUST), found, strict=True))
+
+
+def _span(sample: Sample, whole: _Reading) -> tuple[float, float]:
+    """The range of returns. Without a declared one, what the logged rewards could add up to."""
+    declared, (low, high) = sample.declared, whole.rewards
+    if declared.limits is not None:
+        return declared.limits.low, declared.limits.high
+    steps = declared.finite_horizon or sample.census.longest
+    if declared.gamma < 1 and (steps > 1 or sample.census.terminated < sample.census.episodes):
+        steps = min(declared.finite_horizon or math.inf, 1 / (1 - declared.gamma))
+    return min(low, low * steps), max(high, high * steps)
+
+
+def _widened(scores: Scores, gaps: Gaps, span: tuple[float, float]) -> Scores:
+    """Give the worst case to the steps that the logs lack. If most episodes do, nothing is known."""
+    if gaps.systematic > 0.5:
+        return replace(scores, below=math.inf, above=math.inf)
+    below, above = (
+        gaps.systematic * max(x, 0) for x in (scores.value - span[0], span[1] - scores.value)
+    )
+    return replace(scores, below=scores.below + below, above=scores.above + above)

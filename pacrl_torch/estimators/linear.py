@@ -1,0 +1,141 @@
+"""The equations of a policy whose action values are linear in features: LSTD-Q and its dual."""
+
+from functools import cached_property
+from operator import attrgetter
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from ..bellman.solver import Matrix, Solve, feature_scales, solver
+from ..certificates.sample import Sample
+from ..features.automatic import choose_features
+from ..features.base import FeatureMap
+from ..features.discrete import StateAction
+from ..features.rows import DenseRows, SparseRows
+from ..features.timed import with_clock
+from ..models.policy import ContinuousPolicy, Target, TargetPolicy, joined
+from .equations import LEAK, PolicyEquations, host
+
+MOST_UNKNOWNS = 512  # of dense features, whose leading principal components are kept
+ROWS_PER_UNKNOWN = 20
+RIDGE = 0.01  # in rows, for features of mean squared length 1. It pulls actions toward each other
+SPARSE_RIDGE = 0.1
+LEVEL_RIDGE = 0.01  # as a share of that, toward the constant function
+
+
+class Linear(PolicyEquations):
+    """Discrete actions each have a copy of the features. Continuous ones are more coordinates.
+
+    A state's coordinates are the mean of its pairs' under the policy, so v is q. ``probe`` holds
+    some logged states and their actions.
+    """
+
+    def __init__(
+        self, sample: Sample, policy: Target | None, features: FeatureMap | None, *, timed: bool
+    ) -> None:
+        super().__init__(sample, timed=timed)
+        self.policy, ways = policy, (attrgetter("observations"), attrgetter("actions"))
+        self.probe = [sample.states(entries=2**16, of=way) for way in ways]
+        self.actions = policy.actions if isinstance(policy, TargetPolicy) else 1
+        points = self.probe[0]
+        if isinstance(policy, ContinuousPolicy):
+            points = joined(self.visible(points), self.probe[1])
+            features = choose_features(points).to(sample.device)
+        else:
+            features = features or choose_features(sample.untimed(points)).to(sample.device)
+            features = with_clock(features, sample.clock) if timed else features
+            points = self.visible(points)
+        self.features, rows = features, features.encode(points[:4096])
+        self._scales = feature_scales(features, [rows])
+        if isinstance(rows, DenseRows):
+            unknowns = min(MOST_UNKNOWNS, sample.census.rows // ROWS_PER_UNKNOWN)
+            self._project(rows.in_units(self._scales).matrix, max(unknowns // self.actions, 8))
+            self.block = 4096
+        else:
+            self.block = max(2**21 // (features.entries * self.actions), 1024)
+        self.read()
+
+    def pairs(self, states: Tensor, actions: Tensor | None) -> Matrix:
+        if isinstance(self.policy, ContinuousPolicy):
+            assert actions is not None
+            return self._encode(joined(self.visible(states), actions), None)
+        if self.policy is None or actions is None:
+            return self._encode(self.visible(states), None)
+        taken = torch.nn.functional.one_hot(actions.flatten().long(), self.actions)
+        return self._encode(self.visible(states), taken.double())
+
+    def states(self, states: Tensor) -> Matrix:
+        if isinstance(self.policy, ContinuousPolicy):
+            draws = self.policy.draws(states)
+            return sum(self.pairs(states, actions) for actions in draws) / len(draws)
+        return self._encode(self.visible(states), self.policy and self.policy(states))
+
+    def mix(self, vector: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+        return vector
+
+    def regress(self, vector: np.ndarray, *, early: bool, transposed: bool = False) -> np.ndarray:
+        return self._regressions[early](vector)
+
+    def fixed_point(self) -> tuple[np.ndarray, np.ndarray]:
+        gram, near = self.gram + self._penalty, self._regressions[0]
+        system = gram - (1 - LEAK) * self.onward
+        return solver(system, near=near)(self.paid), gram @ solver(system.T, near=near)(self.first)
+
+    def novelty(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
+        """(n,) xᵀG⁻¹x. Above 1, the logs tell less of a pair than one row of its own would."""
+        pairs = self.pairs(states, actions)
+        pairs = pairs.toarray() if sparse.issparse(pairs) else pairs
+        return (pairs * self.regress(pairs.T, early=False).T).sum(1)
+
+    def feature_weights(self, table: np.ndarray) -> Tensor:
+        """(d + 1, k) the weights of ``features`` and of a constant, from k vectors of one action."""
+        weights, level = self._scales.new_tensor(table.T).split([table.shape[1] - 1, 1])
+        if not self.features.sparse:
+            weights = self._axes @ weights
+            level = level - self._centre @ weights
+        return torch.cat([weights / self._scales[:, None], level])
+
+    @cached_property
+    def _regressions(self) -> list[Solve]:
+        whole = solver(self.gram + self._penalty)
+        return [whole, whole if self.steps is None else solver(self.early_gram + self._penalty)]
+
+    @cached_property
+    def _penalty(self) -> Matrix:
+        """On each action's distance from their mean, and a little on all but the constant."""
+        size = self.gram.shape[0] // self.actions
+        apart = sparse.kron(np.eye(self.actions) - 1 / self.actions, sparse.eye_array(size))
+        level = np.tile(np.append(np.full(size - 1, LEVEL_RIDGE), 1e-8), self.actions)
+        penalty = apart + sparse.diags_array(level)
+        if self.features.sparse:
+            return (SPARSE_RIDGE * self.features.entries * penalty).tocsr()
+        return RIDGE * penalty.toarray()
+
+    def _project(self, matrix: Tensor, count: int) -> None:
+        self._centre = matrix.mean(0)
+        variances, axes = torch.linalg.eigh(
+            torch.cov(matrix.T, correction=0).reshape(-1, len(matrix.T))
+        )
+        kept = min(count - 1, int((variances > 1e-10 * variances[-1]).sum()))
+        self._axes = axes[:, len(axes) - kept :] / variances.sum().clamp(min=1e-300).sqrt()
+
+    def _encode(self, points: Tensor, shares: Tensor | None) -> Matrix:
+        """The features and a constant, copied for each action in proportion to ``shares``."""
+        rows = self.features.encode(points).in_units(self._scales)
+        ones = self._scales.new_ones(len(rows), 1)
+        if isinstance(rows, DenseRows):
+            rows = DenseRows(torch.cat([(rows.matrix - self._centre) @ self._axes, ones], 1))
+        else:
+            indices = torch.cat([rows.indices, ones.long() * rows.size], 1)
+            rows = SparseRows(indices, torch.cat([rows.filled, ones], 1), rows.size + 1)
+        rows = rows if shares is None else StateAction.spread(rows, shares)
+        if isinstance(rows, DenseRows):
+            return host(rows.matrix)
+        parts = (host(rows.filled).flatten(), host(rows.indices).flatten())
+        matrix = sparse.csr_array(
+            (*parts, np.arange(len(rows) + 1) * rows.entries), shape=(len(rows), rows.size)
+        )
+        matrix.eliminate_zeros()
+        return matrix

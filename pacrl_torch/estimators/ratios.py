@@ -1,0 +1,94 @@
+"""How much more likely a target policy makes the logged actions than the logger did."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..certificates.sample import Sample
+from ..data.episodes import Episodes
+from ..models.policy import ContinuousPolicy, Target
+from .equations import host, total, unit_shares
+from .table import Table
+
+LARGEST_LOG = 200.0  # weights are capped here, where their squares are still finite
+DEVIATIONS, TOLERANCE = 6.0, 0.1  # a mean ratio is wrong if it is off by both
+OFTEN = 10  # rows of a pair that show the logger to take it
+
+
+class Ratios(NamedTuple):
+    """(n,) each row's π/μ, and the products over its episode before it and up to it."""
+
+    own: np.ndarray
+    before: np.ndarray
+    weights: np.ndarray
+
+
+def running_sum(values: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """(n,) the sum over each row and those before it in its episode."""
+    sums = np.cumsum(values)
+    return sums - np.repeat((sums - values)[host(episodes.starts)], host(episodes.lengths))
+
+
+def previous(values: np.ndarray, episodes: Episodes, first: float) -> np.ndarray:
+    """(n,) the value of the row before, and ``first`` at the start of an episode."""
+    shifted = np.roll(values, 1)
+    shifted[host(episodes.starts)] = first
+    return shifted
+
+
+def has_ratios(sample: Sample, policy: Target | None) -> bool:
+    """Whether the logger's probabilities and the policy's are both known. None is the logger."""
+    if policy is None:
+        return True
+    if sample.example.data.logged_probabilities() is None:
+        return False
+    return not isinstance(policy, ContinuousPolicy) or policy.random
+
+
+def ratios_of(episodes: Episodes, policy: Target | None) -> Ratios:
+    """The ratios of a policy that `has_ratios`."""
+    data = episodes.data
+    if policy is None:
+        return Ratios(*np.ones((3, len(data))))
+    logged = data.logged_probabilities()
+    assert logged is not None and data.actions is not None
+    own = host(policy.likelihood(data.observations, data.actions) / logged)
+    logs = running_sum(np.log(np.where(own > 0, own, 1)), episodes).clip(max=LARGEST_LOG)
+    weights = np.exp(logs) * (running_sum(own == 0, episodes) == 0)
+    return Ratios(own, previous(weights, episodes, 1), weights)
+
+
+def uncovered_share(sample: Sample, policy: Target, table: Table | None) -> float:
+    """The policy's mean probability, a step, of actions that the logger's probabilities exclude.
+
+    A ratio's mean is the policy's probability of the actions that the logger may take. Where that
+    is known, from whole rows of probabilities or from a table, any other mean is an error.
+    """
+    sums = np.zeros(7)
+    for episodes in sample.batches():
+        data, own = episodes.data, ratios_of(episodes, policy).own
+        shown, expected, rows = own, np.zeros_like(own), data.action_probabilities
+        assert rows is not None
+        if rows.ndim == 2 and not isinstance(policy, ContinuousPolicy):
+            expected = host((policy(data.observations) * (rows > 0)).sum(1))
+        elif table is not None:
+            often = table.counts >= OFTEN
+            pairs = table.pair_index(data.observations, data.actions)
+            known = (table.chances * often.reshape(table.chances.shape)).sum(1)
+            shown, expected = own * often[pairs], known[pairs // table.actions]
+        units = unit_shares(episodes)[0][host(episodes.owner)]
+        spreads = (np.square(np.bincount(units, gap)).sum() for gap in (own - 1, shown - expected))
+        sums += [len(own), own.sum(), shown.sum(), expected.sum(), *spreads, rows.ndim == 2]
+    count, ratio, seen, due, spread, scatter, whole_rows = total(sample, sums)
+    margin = DEVIATIONS * math.sqrt(spread)
+    too_low = due - seen > max(TOLERANCE * count, DEVIATIONS * math.sqrt(scatter))
+    if too_low or ratio - count > max(TOLERANCE * count, margin):
+        raise ValueError(
+            f"The policy's probabilities over action_probabilities average {ratio / count:.3g}, "
+            "where they should average 1. Give the probability with which the logging policy "
+            "chose each row's own action, or leave action_probabilities out."
+        )
+    if whole_rows:
+        return max(1 - due / count, 0.0)
+    return 1 - ratio / count if count - ratio > margin * 2 / 3 else 0.0

@@ -1,0 +1,117 @@
+"""The equations of a policy where states recur: one unknown for each state and action."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from ..bellman.solver import Matrix, solver
+from ..certificates.sample import Sample
+from ..features.adapted import StateTable
+from ..features.numbers import row_keys
+from ..models.policy import TargetPolicy
+from .equations import LEAK, PolicyEquations, host
+
+# The rows of its state's other actions that each pair is given. It decides an action that was
+# never logged, and hardly moves the others, which it would bias toward the logging policy.
+BORROWED = 1e-4
+
+
+def recurs(states: Tensor) -> bool:
+    """Whether a table suits these states. Whole numbers may be labels, which have no order."""
+    flat = states.reshape(len(states), -1)
+    novelty = float((row_keys(flat).unique(return_counts=True)[1] == 1).sum()) / len(flat)
+    whole = not flat.is_floating_point() or torch.equal(flat, flat.round())
+    return novelty <= (0.05 if not whole else 0.5 if flat.shape[1] == 1 else 0.2)
+
+
+class Table(PolicyEquations):
+    """Pair k = state · actions + action. The last state stands for all that were never acted in.
+
+    Attributes:
+        listed: the other states, in order.
+        chances: (states, actions) the policy's probabilities.
+        counts: (pairs,) the rows of each pair.
+    """
+
+    def __init__(self, sample: Sample, policy: TargetPolicy | None, *, timed: bool) -> None:
+        super().__init__(sample, timed=timed)
+        self.actions = 1 if policy is None else policy.actions
+        example = sample.example.data.observations
+        found = example[:0]
+        for episodes in sample.batches():
+            found = self._distinct(torch.cat([found, self._distinct(episodes.data.observations)]))
+        self.listed = self._distinct(sample.source.gather(found))
+        self._table = StateTable(self._seen_as(self.listed))
+        self.chances = np.full((self._table.size, self.actions), 1 / self.actions)
+        if policy is not None:
+            self.chances[:-1] = host(policy(self.listed))
+        self.read()
+        self.counts = self.gram.diagonal()
+        self._mix = self._by_state(self.chances)
+        self._averages = [self._average(gram.diagonal()) for gram in (self.gram, self.early_gram)]
+
+    def index(self, states: Tensor) -> np.ndarray:
+        """(n,) the number of each state."""
+        return host(self._table.encode(self._seen_as(states)).indices[:, 0])
+
+    def pair_index(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
+        """(n,) the number of each state and action."""
+        taken = 0 if actions is None or self.actions == 1 else host(actions.flatten().long())
+        return self.index(states) * self.actions + taken
+
+    def pairs(self, states: Tensor, actions: Tensor | None) -> Matrix:
+        return _one_hot(self.pair_index(states, actions), self.chances.size)
+
+    def states(self, states: Tensor) -> Matrix:
+        return _one_hot(self.index(states), len(self.chances))
+
+    def mix(self, vector: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+        return (self._mix.T if transposed else self._mix) @ vector
+
+    def regress(self, vector: np.ndarray, *, early: bool, transposed: bool = False) -> np.ndarray:
+        average = self._averages[early]
+        return (average.T if transposed else average) @ vector
+
+    def fixed_point(self) -> tuple[np.ndarray, np.ndarray]:
+        values = self.mix(self.regress(self.paid, early=False))
+        values = solver(self._system, near=np.copy)(values)
+        visits = solver(self._system.T, near=np.copy)(self.first)
+        return values, visits
+
+    @cached_property
+    def _system(self) -> Matrix:
+        moves = self._mix @ self._averages[1] @ self.onward
+        return (sparse.eye_array(len(self.chances)) - (1 - LEAK) * moves).tocsr()
+
+    def _seen_as(self, states: Tensor) -> Tensor:
+        seen = self.visible(states)
+        return seen.reshape(len(seen), seen.shape[1:].numel())
+
+    def _distinct(self, states: Tensor) -> Tensor:
+        keys, places = row_keys(self._seen_as(states)).unique(return_inverse=True)
+        rows = torch.arange(len(states), device=states.device)
+        return states[rows.new_empty(len(keys)).scatter_(0, places, rows)]
+
+    def _by_state(self, entries: np.ndarray) -> Matrix:
+        """(states, pairs) with each state's (actions,) entries at its own pairs."""
+        pointers = np.arange(len(entries) + 1) * self.actions
+        matrix = sparse.csr_array((entries.flatten(), np.arange(entries.size), pointers))
+        matrix.eliminate_zeros()
+        return matrix
+
+    def _average(self, counts: np.ndarray) -> Matrix:
+        """The map from each pair's sum to its mean, which shrinks toward its state's mean."""
+        table = counts.reshape(self.chances.shape)
+        pooled = self._by_state((table > 0) / table.sum(1, keepdims=True).clip(min=1))
+        everywhere = sparse.csr_array((counts > 0)[None] / max(counts.sum(), 1))
+        pooled = sparse.vstack([pooled[:-1], everywhere])
+        borrowed = self._by_state(BORROWED / (table + BORROWED)).T
+        return (sparse.diags_array((counts > 0) / (counts + BORROWED)) + borrowed @ pooled).tocsr()
+
+
+def _one_hot(columns: np.ndarray, size: int) -> Matrix:
+    rows = len(columns)
+    return sparse.csr_array((np.ones(rows), columns, np.arange(rows + 1)), shape=(rows, size))

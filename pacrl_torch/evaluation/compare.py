@@ -1,0 +1,248 @@
+"""Is a new policy better than the one that wrote the logs?"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ..certificates.approximate import Interval, narrowed, within
+from ..certificates.certifier import refusal
+from ..certificates.declarations import Declarations
+from ..certificates.result import consulted_results, finite_or_none
+from ..certificates.reuse import fingerprints_of
+from ..certificates.sample import Sample, check_together
+from ..certificates.support import Support
+from ..data.source import TransitionStream
+from ..data.transitions import Transitions
+from .folds import folds
+from .ingredients import Function, Ingredients
+from .off_policy import CROSSED, Judged, Logs, check_estimator
+
+MOST_DATA = 1000  # times the present data; a gain that needs more is called too small to tell
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One policy against the baseline. Print it for a sentence.
+
+    Attributes:
+        gain: the estimated value of the policy, less that of the baseline.
+        interval: (low, high) for the gain. It is approximate, and needs no range.
+        certified: (low, high) for the gain, proved under ``assumptions``. It is None if there is
+            no range or the data refutes an assumption; ``reason`` says why it is None or vacuous.
+        value, baseline_value: the two estimates.
+        support: how far the logs cover the policy.
+        estimates: the gain by each estimator that the logs allow, with its approximate interval.
+        more_data: about how many times the present data would tell, if the gain is as estimated.
+            It is None if the data tells already, or if more of the same would not.
+    """
+
+    name: str
+    baseline: str
+    gain: float
+    interval: Interval
+    certified: Interval | None
+    value: float
+    baseline_value: float
+    support: Support
+    estimates: dict[str, tuple[float, float, float]]
+    more_data: float | None
+    assumptions: tuple[str, ...]
+    reason: str | None
+
+    @property
+    def outcome(self) -> Literal["better", "worse", "cannot tell"]:
+        """What the approximate interval says."""
+        low, high = self.interval
+        return "better" if low > 0 else "worse" if high < 0 else "cannot tell"
+
+    @property
+    def proved(self) -> bool:
+        """Whether the certified interval excludes 0 too."""
+        return self.certified is not None and not self.certified[0] <= 0 <= self.certified[1]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, as values that JSON can hold. An infinite end is None."""
+        return vars(self) | {
+            "outcome": self.outcome,
+            "proved": self.proved,
+            "interval": finite_or_none(self.interval),
+            "support": self.support.to_dict(),
+            "estimates": {name: finite_or_none(each) for name, each in self.estimates.items()},
+        }
+
+    def __str__(self) -> str:
+        figures = "gain {:.3g}, approximately {:.3g} to {:.3g}; ".format(self.gain, *self.interval)
+        if self.certified is None:
+            figures += "not certified"
+        else:
+            figures += "certified {:.3g} to {:.3g}".format(*self.certified)
+        gaps = f"; {self.support.gaps}" if self.support.gaps else ""
+        if self.outcome != "cannot tell":
+            how = "certainly" if self.proved else "probably"
+            return f"{self.name} is {how} {self.outcome} than {self.baseline} ({figures}){gaps}."
+        if self.more_data is not None:
+            advice = f"about {float(f'{self.more_data:.2g}'):g} times as much data would tell"
+        elif not self.support.markov:
+            advice = "the observations do not look Markov, so log action_probabilities"
+        else:
+            advice = "more data of the same kind is unlikely to tell"
+        return (
+            f"The logs cannot tell whether {self.name} is better than {self.baseline} "
+            f"({figures}){gaps}; {advice}."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Mapping[str, Verdict]):
+    """A `Verdict` for each policy, by name. All intervals of one kind share ``delta``."""
+
+    verdicts: dict[str, Verdict]
+    delta: float
+
+    def __getitem__(self, name: str) -> Verdict:
+        return self.verdicts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.verdicts)
+
+    def __len__(self) -> int:
+        return len(self.verdicts)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Each verdict's figures, by name."""
+        return {name: verdict.to_dict() for name, verdict in self.items()}
+
+    def __repr__(self) -> str:
+        lines, verdicts = [str(verdict) for verdict in self.values()], self.values()
+        if needs := dict.fromkeys(line for verdict in verdicts for line in verdict.assumptions):
+            lines.append(
+                f"The certified intervals hold together with probability {1 - self.delta:.6g}, if"
+            )
+            lines += [f"  - {assumption}" for assumption in needs]
+        reasons = dict.fromkeys(verdict.reason for verdict in verdicts if verdict.reason)
+        return "\n".join(lines + [f"Not certified: {reason}." for reason in reasons])
+
+
+@torch.no_grad()
+def compare(
+    data: Transitions | TransitionStream,
+    policies: Mapping[str, Function] | Function,
+    *,
+    gamma: float,
+    reward_range: Sequence[float] | None = None,
+    return_range: Sequence[float] | None = None,
+    finite_horizon: int | None = None,
+    baseline: Function | str | None = None,
+    features: Function | None = None,
+    estimator: str = "auto",
+    delta: float = 0.05,
+    seed: int = 0,
+    assumptions: Sequence[str] = (),
+    device: torch.device | str | None = None,
+) -> Comparison:
+    """Estimate and certify how much more each policy is worth than a baseline, on the same logs.
+
+    Args:
+        policies: by name, or one alone, which is named "policy". Each maps (n, ...) observations
+            to (n,) actions, (n, actions) probabilities, (n, k) continuous actions or a
+            ``torch.distributions.Distribution``, and was made without these data.
+        baseline: a policy, or the name of one. By default the policy that logged the data.
+        features: of the states, for a model where they do not recur; by default chosen.
+        estimator: ``auto``, ``direct``, ``marginalised``, ``importance_sampling``,
+            ``weighted_importance_sampling``, ``doubly_robust`` or ``weighted_doubly_robust``.
+        delta: the probability that any certified interval misses, and about that of any
+            approximate one.
+
+    The other arguments are those of `evaluate`.
+    """
+    check_estimator(estimator)
+    asked = Declarations.check(
+        gamma=gamma,
+        reward_range=reward_range,
+        return_range=return_range,
+        finite_horizon=finite_horizon,
+        delta=delta,
+        off_policy=True,
+        assumptions=assumptions,
+    )
+    named = dict(policies) if isinstance(policies, Mapping) else {"policy": policies}
+    title = "the logging policy" if baseline is None else "the baseline"
+    if isinstance(baseline, str):
+        if baseline not in named:
+            raise ValueError(f"baseline is {baseline!r}. Pass a policy, or one of {list(named)}.")
+        title, baseline = baseline, named.pop(baseline)
+    if not named:
+        raise ValueError("There is no policy to compare. Pass policies={name: policy}.")
+    sample = Sample.of(data, asked, device)
+    halves = folds(sample, seed=seed)
+    check_together(sample, halves)
+    with consulted_results() as sources:
+        base = Ingredients(sample, features, None, baseline)
+        targets = {
+            name: Ingredients(sample, None, None, each).target for name, each in named.items()
+        }
+    used = fingerprints_of(sources, features, baseline, *named.values())
+    stated = refusal(sample, halves, used, None)
+    logs = Logs(sample, halves, base.features, seed)
+    rival, share, reason = (
+        logs.judge(base.target),
+        asked.delta / len(named),
+        stated and stated.reason,
+    )
+    verdicts = {
+        name: _verdict((name, title), logs.judge(target), rival, estimator, share, reason)
+        for name, target in targets.items()
+    }
+    return Comparison(verdicts, asked.delta)
+
+
+def _verdict(
+    names: tuple[str, str],
+    judged: Judged,
+    rival: Judged,
+    estimator: str,
+    delta: float,
+    reason: str | None,
+) -> Verdict:
+    logs, mine, theirs = judged.logs, judged.estimates, rival.estimates
+    certified, needs = None, ()
+    if reason is None:
+        proved = judged.gain_bounds(rival, delta)
+        certified, needs, reason = proved.bounds, logs.assumptions(proved), proved.reason
+        if certified[0] > certified[1]:
+            certified, needs, reason = None, (), CROSSED
+
+    def gain_by(name: str) -> tuple[float, float, float]:
+        pairs = [a - b for a, b in zip(mine.named(name), theirs.named(name), strict=True)]
+        return float(pairs[0].value), *logs.approximate(pairs, delta, gain=True)
+
+    estimates = {name: gain_by(name) for name in mine.scores if name in theirs.scores}
+    found, *ends = gain_by(estimator)
+    limits, base = logs.sample.declared.limits, theirs.named(estimator)[0]
+    if limits is not None:  # the policy's own value lies in the range
+        least, most = base.interval(delta)
+        reach = (limits.low - min(most, limits.high), limits.high - max(least, limits.low))
+        ends = [within(end, reach) for end in ends]
+    gain, interval = narrowed(found, (ends[0], ends[1]), certified)
+    paired = mine.named(estimator)[1] - theirs.named(estimator)[1]
+    room = abs(gain) - (paired.below if gain > 0 else paired.above)
+    times = ((interval[1] - interval[0]) / 2 / room) ** 2 if room > 0 else math.inf
+    open_question = interval[0] <= 0 <= interval[1] and times < MOST_DATA
+    return Verdict(
+        *names,
+        gain=gain,
+        interval=interval,
+        certified=certified,
+        value=float(base.value + gain),
+        baseline_value=float(base.value),
+        support=mine.support,
+        estimates=estimates,
+        more_data=2 * max(float(times), 1.0)
+        if open_question
+        else None,  # twice gives a power of 80%
+        assumptions=needs,
+        reason=reason,
+    )
