@@ -16,7 +16,7 @@ from .layout_checks import check_layout
 from .logs import FINAL_ROW, NO_REWARD, NO_SUCCESSOR, Logs, Report
 from .options import Options
 from .ordering import REPEATS
-from .probabilities import candidates, is_mapped, read_probabilities, recognise
+from .probabilities import agreed_probabilities, candidates, is_mapped, recognise
 from .readers.base import Sheet
 from .repairs import only_rows, surplus
 from .rewards import check_last_rewards, step_rewards
@@ -114,12 +114,14 @@ def assemble(sheet: Sheet, options: Options, source: str) -> Logs:
     data.file_rows = torch.as_tensor(cells.rows[rows])
     action_names = actions.vocabulary if actions else None
     try:
+        forms = [logger] if logger else []
         if actions and not is_mapped(options):
-            logger = recognise(candidates(sheet.names, fields), action_names)
-        if logger:
-            data.action_probabilities = read_probabilities(
-                sheet, logger, options, rows, data, action_names
+            forms = recognise(candidates(sheet.names, fields), action_names)
+        if forms:
+            data.action_probabilities = agreed_probabilities(
+                sheet, forms, options, rows, data, action_names
             )
+            logger = forms[0]
             used += [name for columns in logger.values() for name in columns]
     except ValueError as error:
         if is_mapped(options):

@@ -91,7 +91,7 @@ def load(
             data = assemble(sheet, options, "the frame")
     else:
         paths = expand(path)
-        with naming(paths) as source, _open(paths, options, encoding) as sheet:
+        with naming(paths) as source, open_sheet(paths, options, encoding) as sheet:
             data = assemble(sheet, options, source)
     warn_of_doubts(data.report)
     return data
@@ -138,7 +138,8 @@ def warn_of_doubts(report: Report) -> None:
 
 
 @contextmanager
-def _open(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]:
+def open_sheet(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]:
+    """Open a file, or Parquet shards, with the reader that its name calls for."""
     path = paths[0]
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if len(paths) > 1 and any(path.suffix.lower() not in PARQUET for path in paths):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.probabilities import check_probabilities
+from ..data.probabilities import check_probabilities, of_logged_actions
 from ..data.transitions import Transitions
 from ..data.vocabulary import Vocabulary
 from .cells import Cells
@@ -31,28 +31,43 @@ def candidates(names: Sequence[str], fields: Fields) -> list[str]:
     return [name for name in names if name not in used and key(name).startswith(stems)]
 
 
-def recognise(names: Sequence[str], actions: Vocabulary | None) -> Fields:
-    """The columns of one field. One for each action beat one alone, and both beat logarithms."""
-    known = set(map(key, _names(actions)))
+def recognise(names: Sequence[str], actions: Vocabulary | None) -> list[Fields]:
+    """Each set of columns that could hold them: those for each action first, logarithms last."""
+    known, found = set(map(key, _names(actions))), []
     for field in PROBABILITIES:
         families: dict[str, list[str]] = {}
         for name in names:
             stem, label = _split(name, field)
             if label in known if known else label.isdigit():
                 families.setdefault(stem, []).append(name)
-        rivals = [columns for columns in families.values() if len(columns) > 1]
-        rivals = rivals or [[name] for name in names if key(name) in NAMES[field]]
-        if len(rivals) > 1:
+        found += [{field: columns} for columns in families.values() if len(columns) > 1]
+        found += [{field: [name]} for name in names if key(name) in NAMES[field]]
+    return found
+
+
+def agreed_probabilities(
+    sheet: Sheet,
+    forms: list[Fields],
+    options: Options,
+    rows: np.ndarray,
+    data: Transitions,
+    actions: Vocabulary | None,
+) -> Tensor:
+    """The first form's probabilities. The others must agree, or one may be another policy's."""
+    first, *others = (_read(sheet, form, options, rows, data, actions) for form in forms)
+    assert data.actions is not None
+    for form, other in zip(forms[1:], others, strict=True):
+        chosen = [of_logged_actions(table, data.actions) for table in (first, other)]
+        if not torch.allclose(*chosen, rtol=0.01, atol=0.01):
+            (_, ours), (field, theirs) = *forms[0].items(), *form.items()
             raise ValueError(
-                f"Both {rivals[0][0]!r} and {rivals[1][0]!r} could hold the {field}. Say which, "
-                f"as in columns={{{field!r}: {rivals[0][0]!r}}}."
+                f"{ours[0]!r} and {theirs[0]!r} give different probabilities. Say which are the "
+                f"logging policy's, as in columns={{{field!r}: {theirs}}}."
             )
-        if rivals:
-            return {field: rivals[0]}
-    return {}
+    return first
 
 
-def read_probabilities(
+def _read(
     sheet: Sheet,
     found: Fields,
     options: Options,

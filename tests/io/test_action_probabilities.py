@@ -89,7 +89,7 @@ def test_load_knows_the_usual_names(columns):
         ({"propensity": [0.5, 0.5, 7, 0.5]}, "is 7 in row 3"),
         ({"propensity": [0.5, math.nan, 0.5, 0.5]}, "Row 2 of 'propensity'"),
         ({"propensity": ["low", "high", "low", "low"]}, "Row 1 of 'propensity'"),
-        ({"propensity": CHOSEN, "pscore": CHOSEN}, "Say which"),
+        ({"pscore": [0.5] * 4, "prob_0": TABLE[:, 0], "prob_1": TABLE[:, 1]}, "Say which"),
         ({"actions": ["wait", "stop", "stop", "wait"], "propensity": TABLE}, "actions' names"),
     ],
 )
