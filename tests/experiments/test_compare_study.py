@@ -104,7 +104,8 @@ def test_two_actions_keep_each_ratio_and_value():
     logs = weighted_rewards(Trial(task, task.logs(20, 0), "far"))
     q_values, values = np.random.default_rng(0).normal(size=(2, 20))
     inputs = peers._two_actions(logs, q_values, values)
-    target, table = inputs["evaluation_policy_action_dist"], inputs["state_action_value_prediction"]
-    assert target[:, 0] / inputs["pscore"] == pytest.approx(logs["ratios"])
+    target = inputs["evaluation_policy_action_dist"][::3]  # each step is followed by two spare ones
+    table = inputs["state_action_value_prediction"][::3]
+    assert target[:, 0] / inputs["pscore"][::3] == pytest.approx(logs["ratios"])
     assert table[:, 0] == pytest.approx(q_values)
     assert (target * table).sum(1) == pytest.approx(values)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -67,14 +68,29 @@ def cells_of(task: Task, position: int, neural_cells: int) -> Iterator[Cell]:
         yield Cell(task, target, task.sizes[size], (index - position) % len(KINDS) < neural_cells)
 
 
-def run_ours(cell: Cell, trial: Trial) -> None:
-    """`evaluate`, with its defaults."""
-    task, start = cell.task, time.process_time()
-    result = pacrl.evaluate(
-        trial.data, policy=task.targets[cell.target], delta=DELTA, **task.declarations
-    )
-    cell.seconds[OURS].append(time.process_time() - start)
-    cell.record({OURS: np.nan if result.estimate is None else result.estimate})
+def run_ours(cell: Cell, trial: Trial, *, timed: bool) -> None:
+    """The estimate and intervals of `evaluate`, with its defaults.
+
+    With discrete actions it also fits action values, which takes most of its time. `certify` on
+    zeros gives the same figures without that, and a ``timed`` run checks that it does.
+    """
+    task, data, policy = cell.task, trial.data, cell.task.targets[cell.target]
+    declared: dict[str, Any] = {"delta": DELTA, **task.declarations}
+    if trial.discrete:
+        result = pacrl.certify(lambda states: 0 * policy(states), data, policy=policy, **declared)
+    else:
+        result = pacrl.evaluate(data, policy=policy, **declared)
+    if timed:
+        start = time.process_time()
+        pacrl.compare(data, policy, **declared)
+        cell.seconds["compare"].append((middle := time.process_time()) - start)
+        whole = pacrl.evaluate(data, policy=policy, **declared)
+        cell.seconds["evaluate"].append(time.process_time() - middle)
+        figures = [
+            np.r_[r.estimate, r.interval, r.certificate.policy_value] for r in (whole, result)
+        ]
+        np.testing.assert_allclose(*np.array(figures, float), rtol=1e-6, err_msg=str(cell))
+    cell.record({OURS: result.estimate})
     cell.intervals["approximate"].append(result.interval or task.return_range())
     cell.intervals["certified"].append(result.certificate.policy_value or task.return_range())
 

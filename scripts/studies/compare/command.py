@@ -21,6 +21,7 @@ from importlib import import_module
 from pathlib import Path
 
 from . import showcases, tables
+from .agreement import agreement
 from .bridge import Peers
 from .cells import Cell, cells_of, run_ours, run_peers, run_plain_rivals
 
@@ -70,7 +71,7 @@ def measure(cell: Cell, peers: Peers | None, options: argparse.Namespace) -> Non
     for seed in range(options.runs):
         trial = cell.trial(seed)
         if "cells" in options.parts:
-            run_ours(cell, trial)
+            run_ours(cell, trial, timed=cell.neural and seed == 0)
             run_plain_rivals(cell, trial, bounds=seed < options.bound_runs)
         if peers is not None and seed < max(options.peer_runs, options.neural_runs):
             neural = cell.neural and seed < options.neural_runs
@@ -101,6 +102,8 @@ def report(options: argparse.Namespace, peers: Peers | None) -> Iterator[str]:
             f"Each FQE took {options.steps:,} steps and each DICE {options.dice_steps:,}. "
             "SCOPE-RL's default is 10,000 for both."
         )
+    if "agreement" in options.parts and peers is not None:
+        yield from agreement([make() for _, make in chosen], peers)
     if "sepsis" in options.parts:
         yield from showcases.gain(showcases.sepsis(), options.gain_runs)
     if "million" in options.parts:

@@ -54,7 +54,7 @@ def scope_rl(logs: Arrays, *, steps: int, dice_steps: int) -> dict[str, float]:
             **inputs, n_bootstrap_samples=100, random_state=0
         )
     found = {"seconds": time.process_time() - start} | _estimates(WITH_VALUES, inputs)
-    if dice_steps and inputs["step_per_trajectory"] > 2:  # DICE refuses shorter episodes
+    if dice_steps and logs["steps"].any():  # a bandit's marginal weights are its ratios
         found |= _estimates(MARGINAL, inputs | _dice(logs, dice_steps) | {"n_step_pdis": 0})
     return found
 
@@ -69,7 +69,7 @@ def given_values(logs: Arrays) -> dict[str, float]:
     """SCOPE-RL's estimators on given action values and marginal weights, with every action."""
     count = logs["choices"].shape[1]
     inputs = {
-        "step_per_trajectory": int(logs["steps"].max()) + 1,
+        "step_per_trajectory": _length(logs),
         "gamma": float(logs["gamma"]),
         "action": _pad(logs, logs["actions"], 0),
         "reward": _pad(logs, logs["rewards"], 0),
@@ -94,8 +94,13 @@ def _estimates(names: tuple[str, ...], inputs: dict[str, Any]) -> dict[str, floa
     }
 
 
+def _length(logs: Arrays) -> int:
+    """With two spare steps, since the marginal estimators swap the last two next values."""
+    return int(logs["steps"].max()) + 3
+
+
 def _pad(logs: Arrays, values: np.ndarray, fill: Any) -> np.ndarray:
-    length = logs["steps"].max() + 1
+    length = _length(logs)
     padded = np.full(((logs["episodes"][-1] + 1) * length, *values.shape[1:]), fill, values.dtype)
     padded[logs["episodes"] * length + logs["steps"]] = values
     return padded
@@ -112,7 +117,7 @@ def _two_actions(logs: Arrays, q_values: np.ndarray, values: np.ndarray) -> dict
     table = np.column_stack([q_values, (values - target * q_values) / (1 - target)])
     rewards = _pad(logs, logs["rewards"], 0)
     return {
-        "step_per_trajectory": int(logs["steps"].max()) + 1,
+        "step_per_trajectory": _length(logs),
         "gamma": float(logs["gamma"]),
         "action": np.zeros(len(rewards), dtype=int),
         "reward": rewards,
@@ -197,7 +202,7 @@ def _dice(logs: Arrays, steps: int) -> Arrays:
     numbers = np.arange(len(logs["rewards"]), dtype=float)[:, None]
     count, reverse = logs["choices"].shape[-1], {"enable_gradient_reversal": True}
     inputs = {
-        "step_per_trajectory": int(logs["steps"].max()) + 1,
+        "step_per_trajectory": _length(logs),
         "state": _pad(logs, numbers, -1),
         "action": _pad(logs, logs["actions"], 0),
         "reward": _pad(logs, logs["rewards"], 0),

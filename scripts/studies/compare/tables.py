@@ -78,15 +78,13 @@ def peers(cells: Sequence[Cell]) -> Iterator[str]:
     largest = np.max([row[3] for row in rows])
     yield verdict(f"The largest geometric mean is {largest:.2f}. At most 0.5", largest <= 0.5)
     if timed := [cell for cell in cells if "SCOPE-RL" in cell.seconds]:
-        seconds = np.array([[np.median(c.seconds[n]) for n in (OURS, "SCOPE-RL")] for c in timed])
-        gains = seconds[:, 1] / seconds[:, 0]
-        yield "## CPU seconds from logs to intervals"
+        names = ("compare", "evaluate", "SCOPE-RL")
+        seconds = np.array([[cell.seconds[name][0] for name in names] for cell in timed])
+        gains = seconds[:, 2] / seconds[:, 0]
+        yield "## CPU seconds from logs to intervals, in one run"
         yield markdown_table(
-            ["task, target, episodes", OURS, "SCOPE-RL, without DICE", "its runs", "ratio"],
-            [
-                [cell, *pair, len(cell.seconds["SCOPE-RL"]), gain]
-                for cell, pair, gain in zip(timed, seconds, gains, strict=True)
-            ],
+            ["task, target, episodes", *names[:2], "SCOPE-RL, without DICE", "over compare"],
+            [[cell, *pair, gain] for cell, pair, gain in zip(timed, seconds, gains, strict=True)],
         )
         yield verdict(f"The least ratio is {gains.min():.1f}. At least 10", gains.min() >= 10)
 
