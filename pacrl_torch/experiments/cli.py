@@ -17,12 +17,14 @@ _IN_QUOTES = "'[^']*'|\"[^\"]*\""
 USAGE = """\
 usage: pacrl-train [GROUP=OPTION ...] [KEY=VALUE ...]
 
-Fit a value function to logged transitions and certify its error, or select a Q-function.
+Fit a value function to logged transitions and certify its error, compare a new policy with the
+logger, or select a Q-function.
 
 examples:
   pacrl-train domain=epilepsy
   pacrl-train domain=mountain_car domain.sample.trajectories=500 bound=theorem3 seed=1
   pacrl-train domain=logs domain.path=FILE domain.gamma=0.9 'domain.reward_range=[0,1]'
+  pacrl-train task=compare domain=logs domain.path=FILE domain.gamma=0.9 task.policy=TABLE.csv
   pacrl-train task=select domain=mountain_car
   pacrl-train sweep=joblib seed=0,1,2,3
 

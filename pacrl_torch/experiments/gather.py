@@ -16,17 +16,26 @@ Row = dict[str, Any]
 HEADLINE = (
     "lam",
     "estimate",
+    "name",
+    "outcome",
+    "gain",
+    "interval",
+    "certified",
+    "certificate.policy_value",
+    "true_gain",
     "certificate.value_error",
     "certificate.trivial",
     "true_error.pac_bayes",
     "index",
 )
+INTERVALS = ("interval", "certified", "certificate.policy_value")
 
 
 def gather(folders: Iterable[Path]) -> list[Row]:
     """One row for each run under ``folders``: its overrides, and its result with dotted keys.
 
     A run without a result, because it failed or is still going, has the status "unfinished".
+    A comparison has one row for each policy.
     """
     runs = set()
     for folder in folders:
@@ -34,7 +43,7 @@ def gather(folders: Iterable[Path]) -> list[Row]:
         if not found:
             raise ValueError(f"{folder} holds no run; give the directory that a sweep printed")
         runs |= found
-    return [_row(run) for run in sorted(runs, key=_natural)]
+    return [row for run in sorted(runs, key=_natural) for row in _rows(run)]
 
 
 def write_csv(rows: Sequence[Row], path: Path) -> None:
@@ -66,18 +75,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(f"error: {error}") from None
     shown = [name for name in columns if name in ("run", "status") or name.endswith("=")]
     shown += options.columns or [name for name in HEADLINE if name in columns]
-    print(markdown_table(shown, [[row.get(name) for name in shown] for row in rows]))
+    print(markdown_table(shown, [[_shown(row, name) for name in shown] for row in rows]))
 
 
-def _row(run: Path) -> Row:
+def _shown(row: Row, name: str) -> Any:
+    """An interval as "low to high". JSON holds an infinite end as null."""
+    if name not in INTERVALS or row.get(name) is None:
+        return row.get(name)
+    ends = zip(row[name], ("-inf", "inf"), strict=True)
+    return " to ".join(endless if end is None else f"{end:.4g}" for end, endless in ends)
+
+
+def _rows(run: Path) -> list[Row]:
     finished = (run / RESULT).is_file()
     row: Row = {"run": str(run), "status": "done" if finished else "unfinished"}
     for override in json.loads((run / OVERRIDES).read_text(encoding="utf-8")):
         key, _, value = override.partition("=")
         row[f"{key.lstrip('+')}="] = _number_or_text(value)
-    if finished:
-        row = flatten(json.loads((run / RESULT).read_text(encoding="utf-8"))) | row
-    return row
+    result = json.loads((run / RESULT).read_text(encoding="utf-8")) if finished else {}
+    verdicts = result.pop("verdicts", {"": {}}).values()
+    return [flatten(result | verdict) | row for verdict in verdicts]
 
 
 def _columns(rows: Sequence[Row]) -> list[str]:

@@ -1,0 +1,1 @@
+"""``task=compare``: is a new policy better than the one that wrote the logs?"""

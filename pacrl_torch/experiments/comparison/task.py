@@ -1,0 +1,97 @@
+"""``task=compare``: read the logs and the policies, compare them, and report."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+from torch import Tensor
+
+from ...domains.finite import FiniteMDP
+from ...domains.logs import Declared
+from ...evaluation.compare import Comparison, compare
+from ...evaluation.off_policy import check_estimator
+from ...models.policy import TargetPolicy
+from ..board import Board
+from ..config import build
+from ..directory import write_result
+from ..problem import build_domain, load_data
+from .figures import coverage_figure, estimators_figure, gains_figure
+from .policies import import_function, name_specs, read_policy
+
+
+def run(
+    config: DictConfig,
+    directory: Path,
+    *,
+    policy: str | list[Any] | dict[str, Any],
+    baseline: str | list[str] | None,
+    estimator: str,
+) -> None:
+    """Write TensorBoard events, figures and, last of all, ``result.json``."""
+    check_estimator(estimator)
+    domain, specs = build_domain(config), name_specs(policy)
+    named = isinstance(baseline, str) and baseline in specs
+    for spec in [*specs.values(), *([] if baseline is None or named else [baseline])]:
+        import_function(spec)  # a mistyped name is answered before the logs are read
+    features = build(config, "features", domain, omit=("defer_to_prior",))
+    data = load_data(config, domain)
+    policies = {name: read_policy(spec, domain, data) for name, spec in specs.items()}
+    rival: Any = baseline if baseline is None or named else read_policy(baseline, domain, data)
+    verdicts = compare(
+        data,
+        policies,
+        baseline=rival,
+        gamma=domain.gamma,
+        reward_range=domain.reward_range,
+        return_range=domain.return_range,
+        finite_horizon=domain.finite_horizon if isinstance(domain, Declared) else None,
+        features=features,
+        estimator=estimator,
+        delta=config.delta,
+        seed=config.seed,
+        assumptions=domain.assumptions,
+        device=config.device,
+    )
+    record, summary, truths = verdicts.to_dict(), str(verdicts), {}
+    if domain.reward_range is None and domain.return_range is None:
+        summary += "\nOn the command line, add 'domain.reward_range=[LOW,HIGH]'."
+    if isinstance(domain, FiniteMDP):
+        level = _exact_value(domain, policies[rival] if named else rival)
+        truths = {name: _exact_value(domain, policies[name]) - level for name in verdicts}
+        for name, truth in truths.items():
+            record[name]["true_gain"] = truth
+            summary += f"\nFrom the simulator: the true gain of {name} is {truth:.3g}."
+    with Board(directory) as board:
+        board.figure("gains", gains_figure(verdicts, truths))
+        board.figure("estimators", estimators_figure(verdicts, truths))
+        board.figure("coverage", coverage_figure(verdicts))
+        board.text("summary", summary)
+        board.hparams(config, _final_scalars(verdicts))
+    write_result(directory, {"delta": config.delta, "verdicts": record})
+    print(f"{summary}\n\nSaved in {directory}")
+    print(f"To look: tensorboard --logdir {shlex.quote(str(directory))}")
+
+
+def _exact_value(domain: FiniteMDP, policy: Callable[[Tensor], Any] | None) -> float:
+    """Of a policy, or of the domain's own; NaN if at γ = 1 some of its episodes never end."""
+    if policy is not None:
+        table = TargetPolicy(policy, domain.action_count)(domain.states).numpy(force=True)
+        try:
+            domain = domain.replace(policy=table, first=domain.first)
+        except ValueError:
+            return np.nan
+    return float(domain.first @ domain.values)
+
+
+def _final_scalars(verdicts: Comparison) -> dict[str, float | None]:
+    scalars: dict[str, float | None] = {}
+    for name, verdict in verdicts.items():
+        figures = {"gain": verdict.gain, "unseen": verdict.support.unseen}
+        figures["effective_episodes"] = verdict.support.effective_episodes
+        for kind, ends in (("approximate", verdict.interval), ("certified", verdict.certified)):
+            figures |= dict(zip((f"{kind}_low", f"{kind}_high"), ends or (), strict=False))
+        scalars |= {f"{name}/{tag}": value for tag, value in figures.items() if np.isfinite(value)}
+    return scalars
