@@ -11,7 +11,7 @@ from ..data.checks import check_at_least, check_count, check_delta, check_gamma
 from ..data.ranges import ReturnRange
 
 SHARES = {"value_error": 0.6, "policy_value": 0.4, "visited_error": 0.3, "bellman_residual": 0.3}
-TARGET_SHARE = 0.7
+TARGET_SHARE = 0.8
 
 
 @dataclass(frozen=True)

@@ -109,8 +109,8 @@ class Result(Saveable, name="result"):
         """The figures, as values that JSON can hold."""
         return {
             "estimate": self.estimate,
-            "interval": self.interval and finite_or_none(self.interval),
-            "support": self.support and self.support.to_dict(),
+            **({} if self.interval is None else {"interval": finite_or_none(self.interval)}),
+            **({} if self.support is None else {"support": self.support.to_dict()}),
             "lam": self.lam,
             "prior_weights": list(self.prior_weights),
             "certificate": self.certificate.to_dict(),

@@ -1,5 +1,6 @@
 """What the logs lack of a policy's states and actions, and how far that may move its value."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +58,13 @@ def _in_table(model: Model, table: Table) -> Gaps:
     flow, counts = model.occupancy.clip(min=0), table.counts
     missing, rare = flow * (counts == 0), flow * (counts > 0) * (counts <= RARE)
     unseen, lucky = float(missing.sum()), float(min(missing.sum(), rare.sum()))
-    values = (model.rewards + model.later[0]).reshape(table.chances.shape)
-    rows = counts.reshape(values.shape)
-    others = rows.sum(1, keepdims=True) - rows
-    guesses = ((rows * values).sum(1, keepdims=True) - rows * values) / others.clip(min=1)
-    errors = np.where(others > 0, values - guesses, values - model.value).flatten()
-    noise = lucky * float(np.sqrt(rare @ errors**2 / max(rare.sum(), 1e-300)))
+    errors = table.rare_errors(model.rewards + model.later[0]).flatten()
+    shares, once = rare / max(rare.sum(), 1e-300), flow * (counts == 1) * errors
+    added = float((missing * model.bonus).sum())
+    # What the unseen pairs share, their own differences, and the noise of pairs with one row.
+    shared = lucky * (shares @ errors) - added, added / 4, lucky * np.linalg.norm(shares * errors)
+    own = np.sqrt(shares @ errors**2) * np.linalg.norm(missing), np.linalg.norm(once)
+    noise = math.hypot(*shared, *own)
     listed = missing[: -table.actions]
     worst = [int(pair) for pair in np.argsort(-listed)[:NAMED] if listed[pair] > 0]
     lacking = tuple(
@@ -84,9 +86,12 @@ def _novel(equations: Linear) -> tuple[np.ndarray, float]:
     if policy is None:
         return np.zeros(1), 0.0
     states, taken = (part[:PROBED] for part in equations.probe)
-    logged = float((equations.novelty(states, taken) > 0.5).mean())
+    alone = equations.novelty(states, taken) > 0.5
     if isinstance(policy, ContinuousPolicy):
-        return (equations.novelty(states, policy.draws(states)[0]) > 1).mean(keepdims=True), logged
+        return (equations.novelty(states, policy.draws(states)[0]) > 1).mean(
+            keepdims=True
+        ), alone.mean()
     every = torch.arange(policy.actions, device=states.device)[:, None].expand(-1, len(states))
     novel = np.stack([equations.novelty(states, actions) > 1 for actions in every], 1)
-    return (host(policy(states)) * novel).mean(0), logged
+    likely = host(policy.likelihood(states, taken))
+    return (host(policy(states)) * novel).mean(0), likely @ alone / max(likely.sum(), 1e-300)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..bellman.solver import Matrix
 from ..certificates.sample import Sample
 from ..data.episodes import Episodes
+from ..data.transitions import Transitions
 
 LEAK = 1e-9  # a loop that the logs never show to end is left with this probability a step
 
@@ -44,7 +45,8 @@ def unit_shares(episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
 def scaled(matrix: Matrix, factors: np.ndarray) -> Matrix:
     """Each row times its factor."""
     if sparse.issparse(matrix):
-        return sparse.diags_array(factors) @ matrix
+        entries = matrix.data * factors.repeat(np.diff(matrix.indptr))
+        return sparse.csr_array((entries, matrix.indices, matrix.indptr), matrix.shape)
     return matrix * factors[:, None]
 
 
@@ -59,6 +61,8 @@ class PolicyEquations(ABC):
         gram, early_gram: Σ xxᵀ of the pairs x, over all rows and over those before the last step.
         paid, onward: Σ xr and Σ xγz′, for the next states z′.
         first: the mean of the first states z.
+
+    In the sums over rows, each has its `emphasis`.
     """
 
     block = 2**18  # rows that are encoded at a time
@@ -84,8 +88,12 @@ class PolicyEquations(ABC):
         """The q that fits targets y, from Σ xy over all rows or over the ``early`` ones."""
 
     @abstractmethod
-    def fixed_point(self) -> tuple[np.ndarray, np.ndarray]:
-        """The v that is the same at all steps, and the policy's discounted sum of states z."""
+    def fixed_point(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The v of these rewards, for all steps, and the policy's discounted sum of states z."""
+
+    def emphasis(self, data: Transitions) -> np.ndarray:
+        """(n,) each row's weight in the regression, from its state and action alone."""
+        return np.ones(len(data))
 
     def visible(self, states: Tensor) -> Tensor:
         """States with their step only if ``timed``."""
@@ -121,15 +129,15 @@ class PolicyEquations(ABC):
         shares = np.zeros(len(data))
         shares[host(episodes.starts)] = unit_shares(episodes)[1]
         for rows, pairs, ahead, early in self.encoded(episodes):
-            last, begins = pairs[np.flatnonzero(~early)], np.flatnonzero(shares[rows])
-            first = shares[rows][begins]
+            last, begins = np.flatnonzero(~early), np.flatnonzero(shares[rows])
+            first, tests = shares[rows][begins], scaled(pairs, self.emphasis(data[rows]))
             states = data.observations[rows][begins if len(begins) else [0]]
             empty = sparse.issparse(ahead) and not sparse.issparse(pairs)
             yield [
-                pairs.T @ pairs,
-                last.T @ last,
-                pairs.T @ host(data.rewards[rows]),
-                np.zeros((pairs.shape[1], ahead.shape[1])) if empty else pairs.T @ ahead,
+                tests.T @ pairs,
+                tests[last].T @ pairs[last],
+                tests.T @ host(data.rewards[rows]),
+                np.zeros((pairs.shape[1], ahead.shape[1])) if empty else tests.T @ ahead,
                 self.states(states)[: len(begins)].T @ first,
                 first.sum(keepdims=True),
             ]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..bellman.windows import returns_to_go
 from ..certificates.approximate import Scores
 from ..certificates.sample import Sample
 from ..certificates.support import Support
@@ -97,20 +98,20 @@ def estimate(
 
 
 def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Scores]:
-    """Move from the model's estimate toward the unbiased one, as far as they show a bias.
+    """Move from the model's estimate toward the unbiased one, as far as a bias is likely.
 
-    A model that is not in doubt is left only for a gap so large that chance, which would cost
-    the noisier estimate's variance, seldom explains it.
+    A model that is not in doubt is left only for what the logs lack, or for a gap that chance
+    explains the more rarely the noisier the other estimate is. Also returns the fallback.
     """
-    gap, variance = robust.value - model.value, (robust - model).variance
-    noise = max(variance, 1e-300)
-    bar = 1.0 if doubted else 6 + 2 * math.log(max(noise / max(model.variance, 1e-300), 1))
-    bias = max(gap**2 - bar * noise, model.variance * doubted)
-    if bias <= 0:
-        return model, model
+    gap = robust - replace(model, noise=0.0)
+    noise = max(gap.variance, 1e-300)
+    rarely = 0.003 * min(max(model.variance / noise, 1e-6), 1)
+    shown = gap.value**2 - (noise if doubted else gap.margin(rarely) ** 2)
+    bias = max(shown, model.variance if doubted else model.noise**2)
     share = bias / (bias + noise)
-    influences = model.influences + share * (robust.influences - model.influences)
-    return Scores(model.value + share * gap, influences, (1 - share) * model.noise), robust
+    influences = model.influences + share * gap.influences
+    blend = Scores(model.value + share * gap.value, influences, (1 - share) * model.noise)
+    return blend, robust if doubted or shown > 0 else blend
 
 
 class _Reading:
@@ -120,7 +121,7 @@ class _Reading:
         influences, corrected: of the marginalised estimate.
         remembers, changes: whether the past predicts a residual; whether the step does.
         length, effective: the discounted steps of an episode; as in `Support`.
-        rewards: the least and the greatest.
+        returns: the least and the greatest return-to-go.
     """
 
     def __init__(self, model: Model, halves: Sequence[Sample], policy: Target | None) -> None:
@@ -132,7 +133,7 @@ class _Reading:
         self.influences = (first - first.mean()) / len(units) + errors - errors.mean()
         self.corrected, self.length = model.value + correction.sum(), float(length.mean())
         spread = weights.sum() ** 2 / max(squares.sum() * rows.sum(), 1e-300)
-        self.effective, self.rewards = float(len(units) * spread), (low.min(), high.max())
+        self.effective, self.returns = float(len(units) * spread), (low.min(), high.max())
         tests = units[:, 9:]
         refuted = np.abs(tests.sum(0)) > REFUTED * np.sqrt(np.square(tests).sum(0))
         self.remembers, self.changes = bool(refuted[:4].any()), bool(refuted[4:].any())
@@ -141,7 +142,8 @@ class _Reading:
     def _units(model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
         equations, data, steps = model.equations, episodes.data, host(episodes.steps)
         fitted, (units, shares) = model.read(episodes), unit_shares(episodes)
-        rewards, residuals, surprises = host(data.rewards), fitted.residuals, fitted.surprises
+        residuals, surprises = fitted.residuals, fitted.surprises
+        returns = host(returns_to_go(episodes, equations.sample.declared.gamma))
         errors = (fitted.errors * fitted.weights).sum(1)
         if isinstance(equations, Table):  # a pair's own rows understate its noise
             counts = equations.counts[equations.pair_index(data.observations, data.actions)]
@@ -164,7 +166,7 @@ class _Reading:
         begins = host(episodes.starts[episodes.leads])
         columns = [np.bincount(units, shares * fitted.first)]
         columns += [np.add.reduceat(each, begins) for each in sums]
-        columns += [extreme.reduceat(rewards, begins) for extreme in (np.minimum, np.maximum)]
+        columns += [extreme.reduceat(returns, begins) for extreme in (np.minimum, np.maximum)]
         return np.stack(columns + [np.add.reduceat(each, begins) for each in tests], 1)
 
 
@@ -198,7 +200,8 @@ def _weighted(
     parts = [np.zeros((0, 5))]
     for episodes, first, targets, weights in kept or read():
         steps, starts = host(episodes.steps), host(episodes.starts)
-        centred = np.add.reduceat(weights / norms[steps] * (targets - means[:, steps]), starts, 1)
+        odds = weights / (norms[steps] - weights).clip(min=1e-9 * norms[steps])  # if left out
+        centred = np.add.reduceat(odds * (targets - means[:, steps]), starts, 1)
         centred -= weights[host(episodes.ends)] * after[:, host(episodes.lengths)]
         columns = np.stack([first, *np.add.reduceat(weights * targets, starts, 1), *centred], 1)
         parts.append(np.add.reduceat(columns, np.flatnonzero(host(episodes.leads))))
@@ -214,18 +217,14 @@ def _weighted(
 
 
 def _span(sample: Sample, whole: _Reading) -> tuple[float, float]:
-    """The range of returns. Without a declared one, what the logged rewards could add up to."""
-    declared, (low, high) = sample.declared, whole.rewards
-    if declared.limits is not None:
-        return declared.limits.low, declared.limits.high
-    steps = declared.finite_horizon or sample.census.longest
-    if declared.gamma < 1 and (steps > 1 or sample.census.terminated < sample.census.episodes):
-        steps = min(declared.finite_horizon or math.inf, 1 / (1 - declared.gamma))
-    return min(low, low * steps), max(high, high * steps)
+    """The range of returns. Without a declared one, twice that of the logged ones."""
+    limits, (low, high) = sample.declared.limits, whole.returns
+    half = (high - low) / 2
+    return (low - half, high + half) if limits is None else (limits.low, limits.high)
 
 
 def _widened(scores: Scores, gaps: Gaps, span: tuple[float, float]) -> Scores:
-    """Give the worst case to the steps that the logs lack. If most episodes do, nothing is known."""
+    """Give the worst case to the steps that the logs lack. If most episodes do, all is open."""
     if gaps.systematic > 0.5:
         return replace(scores, below=math.inf, above=math.inf)
     below, above = (

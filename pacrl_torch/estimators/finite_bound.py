@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from ..bellman.solver import solver
@@ -46,35 +47,41 @@ def finite_bounds(parts: Sequence[Sample], table: Table, *, delta: float) -> tup
 
     ``parts`` are a pilot and the rest. ``table`` lists the states of both, with their steps.
     """
-    limits, cells = parts[0].declared.bounded, _cells(parts, table)
-    mirrored = cells._replace(mean=-cells.mean, least=-cells.most)
-    sides = ((cells, limits.low / limits.width), (mirrored, -limits.high / limits.width))
-    low, missing = (robust_values(*side, table.chances, delta * ROBUST_SHARE / 2) for side in sides)
-    found = np.array([low[-1], missing[-1]])
+    declared, cells, chances = parts[0].declared, _cells(parts, table), table.chances
+    limits, ranges = declared.bounded, np.zeros((2, chances.size + 1))
+    ranges += [[limits.low], [limits.high]]
+    if declared.finite_horizon is not None:
+        steps = table.listed[:, -1].long().repeat_interleave(table.actions)
+        for ends, end in zip(ranges, declared.tail(steps), strict=True):
+            ends[: len(steps)] = host(torch.as_tensor(end))
+    low, high = ranges / limits.width
+    mirrored, each = cells._replace(mean=-cells.mean, least=-cells.most), delta * ROBUST_SHARE / 2
+    least = robust_values(cells, low, high, chances, each)
+    most = -robust_values(mirrored, -high, -low, chances, each)
+    lower, upper = least[-1], most[-1]
     if all(part.census.units for part in parts):
         growth = parts[1].census.units / parts[0].census.units
-        weights, margin = balanced(cells, table.chances, growth, delta * (1 - ROBUST_SHARE) / 2)
-        for end, (side, least, most) in enumerate(
-            zip(sides, (low, missing), (missing, low), strict=True)
-        ):
-            value = weighted_value(*side, table.chances, weights, least[:-1], 1 - most[:-1])
-            found[end] = max(found[end], value - margin)
-    return float(found[0]) - ROUNDING, 1 - float(found[1]) + ROUNDING
+        weights, margin = balanced(cells, high - low, chances, growth, delta / 2 - each)
+        lower = max(lower, weighted_value(cells, chances, weights, least, most) - margin)
+        upper = min(upper, weighted_value(cells, chances, weights, most, least) + margin)
+    return float(lower - low[-1]) - ROUNDING, float(upper - low[-1]) + ROUNDING
 
 
-def robust_values(cells: Cells, floor: float, chances: np.ndarray, delta: float) -> np.ndarray:
-    """(pairs + 1,) lower bounds on Q - ``floor``, and last on the value, that all hold but for δ.
+def robust_values(
+    cells: Cells, low: np.ndarray, high: np.ndarray, chances: np.ndarray, delta: float
+) -> np.ndarray:
+    """(pairs + 1,) lower bounds on Q, and last on the value, that all hold but for δ.
 
     Each pair bets on its targets r + γV(s′). Its wealth rises with V, so a lower bound on V may
     stand in for the truth, and each sweep's bounds feed the next.
     """
     pairs, begins, owner = np.unique(cells.pair, return_index=True, return_inverse=True)
     confidence = math.log(2 * len(pairs) * (1 + math.log(len(pairs))) ** 2 * len(STAKES) / delta)
-    rows, bounds = np.add.reduceat(cells.count, begins), np.zeros(chances.size + 1)
-    stakes = STAKES[:, None]
+    rows, bounds, floor = np.add.reduceat(cells.count, begins), low.copy(), low[pairs]
+    stakes = STAKES[:, None] / (high - low)[pairs].clip(min=1e-9)
     for _ in range(max(int(MOST_WORK / (len(owner) + 4 * len(pairs) * len(STAKES) + 1e4)), 20)):
-        values = floor + (chances * bounds[:-1].reshape(chances.shape)).sum(1)
-        ahead = cells.discount * values[cells.state] - floor
+        values = (chances * bounds[:-1].reshape(chances.shape)).sum(1)
+        ahead = cells.discount * values[cells.state] - floor[owner]
         mean = np.add.reduceat(cells.count * (cells.mean + ahead), begins) / rows
         gaps = cells.mean + ahead - mean[owner]
         scatter = np.add.reduceat(cells.scatter + cells.count * gaps**2, begins)
@@ -84,7 +91,7 @@ def robust_values(cells: Cells, floor: float, chances: np.ndarray, delta: float)
         drop = np.where(usable, stakes * (mean - least) / level, 0.5).clip(1e-4, 1 - 1e-15)
         cost = (-np.log1p(-drop) - drop) / drop**2 * (stakes / level) ** 2 * scatter
         found = usable * (level * np.exp(-(confidence + cost) / rows) - 1) / stakes
-        rise = (found.max(0).clip(max=1) - bounds[pairs]).clip(min=0)
+        rise = (np.minimum(floor + found.max(0), high[pairs]) - bounds[pairs]).clip(min=0)
         bounds[pairs] += rise
         if rise.max() < 1e-6:
             break
@@ -92,12 +99,13 @@ def robust_values(cells: Cells, floor: float, chances: np.ndarray, delta: float)
 
 
 def balanced(
-    cells: Cells, chances: np.ndarray, growth: float, delta: float
+    cells: Cells, spans: np.ndarray, chances: np.ndarray, growth: float, delta: float
 ) -> tuple[np.ndarray, float]:
     """(pairs + 1,) a weight for the later rows, and a bound on their weighted Bellman errors.
 
     The weights depend on those rows. So they are the mean of a Gaussian posterior, which pays its
-    divergence from a prior around the pilot's weights. ``growth`` is how many more units follow.
+    divergence from a prior around the pilot's weights. ``spans`` are the widths of each pair's
+    range, and ``growth`` is how many more units follow the pilot.
     """
     pilot, rows = (np.bincount(cells.pair, cells.count * (cells.later == k)) for k in (0, 1))
     kept = pilot >= FEWEST_PILOT_ROWS
@@ -105,7 +113,8 @@ def balanced(
     guess = _flow_weights(cells, chances, 0, pilot * kept) / growth
     kept &= guess > 0
     weights = _flow_weights(cells, chances, 1, rows * kept)
-    guess, expected = guess[kept], pilot[kept] * growth
+    squares = spans[kept].clip(min=1e-9) ** 2
+    guess, expected = guess[kept], pilot[kept] * growth * squares
     doubt = guess * np.sqrt(2 / pilot[kept])
     doubt[-1] = 1e-9 * guess[-1]  # the number of units is known
 
@@ -116,22 +125,17 @@ def balanced(
 
     scales = math.sqrt(-8 * math.log(delta) / (expected @ guess**2)) * 1.3 ** np.arange(12)
     scale = min(scales, key=lambda each: margin(each, expected, guess, doubt))
-    return weights, margin(scale, rows[kept], weights[kept], weights[kept] - guess)
+    return weights, margin(scale, rows[kept] * squares, weights[kept], weights[kept] - guess)
 
 
 def weighted_value(
-    cells: Cells,
-    floor: float,
-    chances: np.ndarray,
-    weights: np.ndarray,
-    least: np.ndarray,
-    most: np.ndarray,
+    cells: Cells, chances: np.ndarray, weights: np.ndarray, short: np.ndarray, over: np.ndarray
 ) -> float:
-    """Σ wr - ``floor``, with the worst Q for whatever flow the weights leave unbalanced."""
+    """Σ wr, and the flow that the weights fall ``short`` of or go ``over``, valued at those Q."""
     carried = weights[cells.pair] * cells.count * cells.later
     arrivals = np.bincount(cells.state, carried * cells.discount, len(chances))
     left = (chances * arrivals[:, None]).flatten() - np.bincount(cells.pair, carried)[:-1]
-    return float(carried @ cells.mean + left @ (floor + np.where(left > 0, least, most)) - floor)
+    return float(carried @ cells.mean + left @ np.where(left > 0, short[:-1], over[:-1]))
 
 
 def _flow_weights(cells: Cells, chances: np.ndarray, later: int, rows: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..bellman.solver import Matrix, Solve, feature_scales, solver
 from ..certificates.sample import Sample
+from ..data.transitions import Transitions
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap
 from ..features.discrete import StateAction
@@ -22,6 +23,7 @@ MOST_UNKNOWNS = 512  # of dense features, whose leading principal components are
 ROWS_PER_UNKNOWN = 20
 RIDGE = 0.01  # in rows, for features of mean squared length 1. It pulls actions toward each other
 SPARSE_RIDGE = 0.1
+EMPHASIS = (0.05, 5.0)  # the least and the most
 LEVEL_RIDGE = 0.01  # as a share of that, toward the constant function
 
 
@@ -72,16 +74,32 @@ class Linear(PolicyEquations):
             return sum(self.pairs(states, actions) for actions in draws) / len(draws)
         return self._encode(self.visible(states), self.policy and self.policy(states))
 
+    def emphasis(self, data: Transitions) -> np.ndarray:
+        """Rows count by how like the policy's their action is.
+
+        Fitting the logger's actions equally well would spread their errors over the policy's
+        values, where each is multiplied by the horizon.
+        """
+        policy, logged = self.policy, data.logged_probabilities()
+        if policy is None or data.actions is None:
+            return np.ones(len(data))
+        if isinstance(policy, ContinuousPolicy) and (logged is None or not policy.random):
+            return np.ones(len(data))
+        likely = policy.likelihood(data.observations, data.actions)
+        ratios = likely * self.actions if logged is None else likely / logged
+        return host(ratios).clip(*EMPHASIS)
+
     def mix(self, vector: np.ndarray, *, transposed: bool = False) -> np.ndarray:
         return vector
 
     def regress(self, vector: np.ndarray, *, early: bool, transposed: bool = False) -> np.ndarray:
         return self._regressions[early](vector)
 
-    def fixed_point(self) -> tuple[np.ndarray, np.ndarray]:
+    def fixed_point(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gram, near = self.gram + self._penalty, self._regressions[0]
         system = gram - (1 - LEAK) * self.onward
-        return solver(system, near=near)(self.paid), gram @ solver(system.T, near=near)(self.first)
+        values = solver(system, near=near)(gram @ rewards)
+        return values, gram @ solver(system.T, near=near)(self.first)
 
     def novelty(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
         """(n,) xᵀG⁻¹x. Above 1, the logs tell less of a pair than one row of its own would."""
@@ -90,7 +108,7 @@ class Linear(PolicyEquations):
         return (pairs * self.regress(pairs.T, early=False).T).sum(1)
 
     def feature_weights(self, table: np.ndarray) -> Tensor:
-        """(d + 1, k) the weights of ``features`` and of a constant, from k vectors of one action."""
+        """(d + 1, k) the weights of ``features`` and of a constant, from k vectors q."""
         weights, level = self._scales.new_tensor(table.T).split([table.shape[1] - 1, 1])
         if not self.features.sparse:
             weights = self._axes @ weights

@@ -39,7 +39,7 @@ class Fitted(NamedTuple):
 
 
 class Model:
-    """The solution of a policy's equations.
+    """The solution of a policy's equations, with ``bonus`` added to the fitted rewards.
 
     Attributes:
         value: the policy's value under the model, which is the direct estimate.
@@ -47,11 +47,11 @@ class Model:
         occupancy: the discounted sum of the policy's pairs x.
     """
 
-    def __init__(self, equations: PolicyEquations) -> None:
-        self.equations, steps = equations, equations.steps
-        self.rewards = equations.regress(equations.paid, early=False)
+    def __init__(self, equations: PolicyEquations, bonus: np.ndarray | float = 0.0) -> None:
+        self.equations, self.bonus, steps = equations, bonus, equations.steps
+        self.rewards = equations.regress(equations.paid, early=False) + bonus
         if steps is None:
-            values, visits = equations.fixed_point()
+            values, visits = equations.fixed_point(self.rewards)
             self.values, self._periods = np.stack([values, values]), np.zeros(1, int)
             self.later = equations.regress(equations.onward @ values, early=True)[None]
             flows = equations.mix(visits, transposed=True)[None]
@@ -68,7 +68,9 @@ class Model:
     ) -> "Model":
         """A table if the states recur, and else features. Without a policy, of the logger."""
         if not isinstance(policy, ContinuousPolicy) and recurs(sample.untimed(sample.states())):
-            return Model(Table(sample, policy, timed=timed))
+            plain = Model(table := Table(sample, policy, timed=timed))
+            bonus = table.handicaps(plain.rewards + plain.later[0], plain.occupancy)
+            return Model(table, bonus) if bonus.any() else plain
         return Model(Linear(sample, policy, features, timed=timed))
 
     def read(self, episodes: Episodes) -> Fitted:
@@ -96,7 +98,8 @@ class Model:
             if self.equations.steps is not None:
                 steps = episodes.steps[rows]
                 own = self._at(ahead, self.values[1:], steps) - self._at(pairs, self.later, steps)
-            yield surprises + own, surprises, np.c_[surprises, errors], pairs @ self._duals
+            weights = pairs @ self._duals * self.equations.emphasis(episodes.data[rows])[:, None]
+            yield surprises + own, surprises, np.c_[surprises, errors], weights
 
     def _at(self, matrix: Matrix, table: np.ndarray, steps: Tensor) -> np.ndarray:
         """Each row of ``matrix`` times the row of ``table`` for its step."""

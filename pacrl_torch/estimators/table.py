@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from ..bellman.solver import Matrix, solver
+from ..bellman.solver import Matrix, Solve, solver
 from ..certificates.sample import Sample
 from ..features.adapted import StateTable
 from ..features.numbers import row_keys
@@ -75,16 +75,35 @@ class Table(PolicyEquations):
         average = self._averages[early]
         return (average.T if transposed else average) @ vector
 
-    def fixed_point(self) -> tuple[np.ndarray, np.ndarray]:
-        values = self.mix(self.regress(self.paid, early=False))
-        values = solver(self._system, near=np.copy)(values)
-        visits = solver(self._system.T, near=np.copy)(self.first)
-        return values, visits
+    def fixed_point(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        solve, visits = self._solved
+        return solve(self.mix(rewards)), visits
+
+    def rare_errors(self, values: np.ndarray) -> np.ndarray:
+        """(states, actions) how far each pair's value is from that of its state's other rows."""
+        values, rows = (part.reshape(self.chances.shape) for part in (values, self.counts))
+        others, sums = (x.sum(1, keepdims=True) - x for x in (rows, rows * values))
+        mean = (rows * values).sum() / max(rows.sum(), 1)
+        return values - np.where(others > 0, sums / others.clip(min=1), mean)
+
+    def handicaps(self, values: np.ndarray, flow: np.ndarray) -> np.ndarray:
+        """(pairs,) what to add to the value that an action never logged borrows from its state.
+
+        It is the mean `rare_errors` of that action where it was logged once, weighted by the
+        policy's ``flow``, as far as it exceeds its noise.
+        """
+        rows, errors = self.counts.reshape(self.chances.shape), self.rare_errors(values)
+        weights = flow.reshape(rows.shape).clip(min=0) * (rows == 1) * (rows.sum(1) > 1)[:, None]
+        weights = weights / weights.sum(0).clip(min=1e-300)
+        mean, noise = (weights * errors).sum(0), np.square(weights * errors).sum(0)
+        kept = (1 - noise / np.square(mean).clip(min=1e-300)).clip(min=0)
+        return (kept * mean * (rows == 0) * rows.any(1, keepdims=True)).flatten()
 
     @cached_property
-    def _system(self) -> Matrix:
+    def _solved(self) -> tuple[Solve, np.ndarray]:
         moves = self._mix @ self._averages[1] @ self.onward
-        return (sparse.eye_array(len(self.chances)) - (1 - LEAK) * moves).tocsr()
+        system = (sparse.eye_array(len(self.chances)) - (1 - LEAK) * moves).tocsr()
+        return solver(system, near=np.copy), solver(system.T, near=np.copy)(self.first)
 
     def _seen_as(self, states: Tensor) -> Tensor:
         seen = self.visible(states)
