@@ -58,7 +58,7 @@ def agreed_probabilities(
     assert data.actions is not None
     for form, other in zip(forms[1:], others, strict=True):
         chosen = [of_logged_actions(table, data.actions) for table in (first, other)]
-        if not torch.allclose(*chosen, rtol=0.01, atol=0.01):
+        if not torch.allclose(chosen[0], chosen[1], rtol=0.01, atol=0.01):
             (_, ours), (field, theirs) = *forms[0].items(), *form.items()
             raise ValueError(
                 f"{ours[0]!r} and {theirs[0]!r} give different probabilities. Say which are the "

@@ -20,7 +20,7 @@ def hcope(trial: Trial, delta: float) -> tuple[float, float]:
     For the upper end, rewards change sign. What follows a truncation counts at its worst.
     """
     task, rewards = trial.task, trial.padded(trial.data.rewards.numpy())
-    cut = ~trial.padded(trial.ended).any(1)
+    cut = trial.padded(trial.ended).sum(1) == 0
     tails = np.zeros((len(cut), 2))
     for episode, length in zip(np.flatnonzero(cut), np.bincount(trial.places[0])[cut], strict=True):
         tails[episode] = task.gamma**length * np.array(task.return_range(length))

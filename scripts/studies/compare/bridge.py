@@ -33,7 +33,7 @@ class Peers(ExitStack):
         """The answer of a function of ``peers.py``."""
         digest = hashlib.sha256(WORKER.read_bytes() + json.dumps([job, options]).encode())
         for array in arrays.values():
-            digest.update(np.ascontiguousarray(array))
+            digest.update(np.ascontiguousarray(array).data)
         path = self.cache / f"{job}-{digest.hexdigest()[:24]}.json"
         if not path.exists():
             np.savez(self.scratch / "logs.npz", **arrays)

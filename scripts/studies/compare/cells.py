@@ -44,9 +44,9 @@ class Cell:
     def trial(self, seed: int) -> Trial:
         return Trial(self.task, self.task.logs(self.size, seed), self.target)
 
-    def rmse(self, method: str) -> float:
-        """Infinite if the method ever gave NaN."""
-        errors = np.array(self.estimates[method]) - self.task.truth(self.target)[0]
+    def rmse(self, method: str, runs: int | None = None) -> float:
+        """Over the first ``runs``, or all. It is infinite if the method ever gave NaN."""
+        errors = np.array(self.estimates[method][:runs]) - self.task.truth(self.target)[0]
         return float(np.sqrt(np.mean(np.where(np.isnan(errors), np.inf, errors) ** 2)))
 
     def width(self, method: str) -> float:
@@ -89,7 +89,8 @@ def run_ours(cell: Cell, trial: Trial, *, timed: bool) -> None:
         figures = [
             np.r_[r.estimate, r.interval, r.certificate.policy_value] for r in (whole, result)
         ]
-        np.testing.assert_allclose(*np.array(figures, float), rtol=1e-6, err_msg=str(cell))
+        full, short = np.array(figures, float)
+        np.testing.assert_allclose(full, short, rtol=1e-6, err_msg=str(cell))
     cell.record({OURS: result.estimate})
     cell.intervals["approximate"].append(result.interval or task.return_range())
     cell.intervals["certified"].append(result.certificate.policy_value or task.return_range())

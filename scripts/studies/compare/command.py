@@ -105,7 +105,8 @@ def report(options: argparse.Namespace, peers: Peers | None) -> Iterator[str]:
     if "agreement" in options.parts and peers is not None:
         yield from agreement([make() for _, make in chosen], peers)
     if "sepsis" in options.parts:
-        yield from showcases.gain(showcases.sepsis(), options.gain_runs)
+        for familiar in (False, True):
+            yield from showcases.gain(showcases.sepsis(familiar=familiar), options.gain_runs)
     if "million" in options.parts:
         yield from showcases.million_rows()
 

@@ -147,6 +147,7 @@ def _fqe(logs: Arrays, steps: int, **config: Any) -> tuple[np.ndarray, np.ndarra
     generator, count = np.random.default_rng(0), len(logs["rewards"])
     discrete = logs["choices"].ndim == 2
     actions = logs["actions"].reshape(count, -1).astype(np.float32)
+    drawn = np.zeros(0)  # the target's actions in the present minibatch
     target = SimpleNamespace(
         impl=SimpleNamespace(predict_best_action=lambda _: torch.tensor(drawn))
     )

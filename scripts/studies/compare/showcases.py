@@ -13,11 +13,20 @@ from .tables import verdict
 from .tasks import Task, epsilon_greedy, finite_task
 
 
-def sepsis() -> Task:
-    """The clinicians' logs. The near target is half theirs and half optimal; the far, optimal."""
+def sepsis(*, familiar: bool = False) -> Task:
+    """The clinicians' logs. The near target is half theirs and half optimal; the far, optimal.
+
+    Several actions are optimal in a third of the states. In 32 of those, `ICUSepsis`'s optimal
+    policy picks one that the clinicians never take, so that no log of theirs can show its worth.
+    The ``familiar`` policy, whose value is the same, picks the one that they take most.
+    """
     process, optimal = ICUSepsis(policy="clinicians"), ICUSepsis(policy="optimal").policy
+    if familiar:
+        q_values = process.optimal_q_values()
+        best = q_values > q_values.max(1, keepdims=True) - 1e-9
+        optimal = epsilon_greedy(np.where(best, process.policy, -1), 0.0)
     return finite_task(
-        "ICU-Sepsis",
+        "ICU-Sepsis" + ", ties broken toward the clinicians" * familiar,
         process,
         logger=process.policy,
         near=(process.policy + optimal) / 2,

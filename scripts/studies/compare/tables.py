@@ -63,20 +63,21 @@ def peers(cells: Sequence[Cell]) -> Iterator[str]:
         ]
     rows = []
     for name, found in errors.items():
-        ratios = [cell.rmse(OURS) / error for cell, error in found]
         runs = len(found[0][0].estimates[name if name in methods else rates[0]])
-        rows.append([name, len(found), runs, float(gmean(ratios)), max(ratios)])
+        ratios = [[cell.rmse(OURS, count) / e for cell, e in found] for count in (runs, None)]
+        rows.append([name, len(found), runs, *map(gmean, ratios)])
     if not rows:
         yield "SCOPE-RL and d3rlpy were not run: give --peers."
         return
-    yield "## Our RMSE over each peer's"
-    yield markdown_table(["peer", "cells", "its runs a cell", "geometric mean", "worst cell"], rows)
+    yield "## Our RMSE over each peer's, in geometric mean"
+    header = ["peer", "cells", "its runs a cell", "ours on the same runs", "ours on all runs"]
+    yield markdown_table(header, rows)
     yield (
-        "Our RMSE is over all of our runs. One run of a peer gives only a rough RMSE, and in "
-        "geometric mean too small a one."
+        "One run gives only a rough RMSE: if errors are normal and independent, a ratio over k "
+        "such cells is uncertain by a factor of exp(1.6 / √k)."
     )
     largest = np.max([row[3] for row in rows])
-    yield verdict(f"The largest geometric mean is {largest:.2f}. At most 0.5", largest <= 0.5)
+    yield verdict(f"On the same runs, the largest is {largest:.2f}. At most 0.5", largest <= 0.5)
     if timed := [cell for cell in cells if "SCOPE-RL" in cell.seconds]:
         names = ("compare", "evaluate", "SCOPE-RL")
         seconds = np.array([[cell.seconds[name][0] for name in names] for cell in timed])
