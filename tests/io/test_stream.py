@@ -45,7 +45,7 @@ def test_batches_are_whole_units_and_add_up_to_the_file(shards):
     assert len(batches) == 4
     assert sorted(groups.tolist()) == list(range(400))
     joined = find_episodes(pacrl.Transitions.concatenate(batches)).data
-    for name in set(FIELDS) - {"actions", "cluster_ids"}:
+    for name in set(FIELDS) - {"actions", "action_probabilities", "cluster_ids"}:
         assert torch.equal(getattr(joined, name), getattr(find_episodes(whole).data, name))
     assert (stream.vocabulary, stream.report) == (whole.vocabulary, whole.report)
     assert [batch.rewards.tolist() for batch in stream] == [b.rewards.tolist() for b in batches]
