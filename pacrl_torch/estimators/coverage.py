@@ -43,7 +43,7 @@ def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
     assert isinstance(equations, Linear)
     wanted, logged = _novel(equations)
     unseen = max(float(wanted.sum()), excluded) * length
-    systematic = max(float(wanted.sum()) - 2 * logged, excluded) * length
+    systematic = max(float(wanted.sum()) - 2 * logged - 3 / PROBED, excluded) * length
     discrete = isinstance(equations.policy, TargetPolicy)
     lacking = tuple(
         (None, int(action) if discrete else None, float(wanted[action] * length))

@@ -74,23 +74,23 @@ def estimate(
         model = Model.fit(sample, policy, features, timed=True)
         whole = _Reading(model, halves, policy if weighted else None)
     others = [model, model]
-    if all(half.census.rows for half in halves) and (weighted or not table):
+    if all(half.census.rows for half in halves) and (not table or (weighted and policy)):
         others = [Model.fit(half, policy, features, timed=model.equations.timed) for half in halves]
     direct = Scores(model.value, whole.influences)
     scores = {"direct": direct, "marginalised": replace(direct, value=whole.corrected)}
     gaps = gaps_of(model, excluded, whole.length)
     best = replace(scores["marginalised"], noise=gaps.noise)
-    fallback = best
+    fallback, markov = best, not (table and whole.remembers)
     if weighted:
         scores |= _weighted(sample, halves, others[::-1], policy)
         robust, doubted = scores["weighted_doubly_robust"], whole.remembers or not table
         best, fallback = _blend(best, robust, doubted=doubted)
+        markov = not (table and fallback is robust)
     elif not table:  # a smaller model of half the data shows how much the features matter
         doubt = abs(sum(other.value for other in others) / 2 - model.value)
         fallback = replace(best, below=doubt, above=doubt)
     elif whole.remembers:
         fallback = replace(best, below=math.inf, above=math.inf)
-    markov = not (table and whole.remembers)
     support = Support(min(gaps.unseen, 1.0), whole.effective, gaps.lacking, markov)
     span = _span(sample, whole)
     scores = {name: _widened(each, gaps, span) for name, each in ({"auto": best} | scores).items()}
@@ -105,7 +105,7 @@ def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Sco
     """
     gap = robust - replace(model, noise=0.0)
     noise = max(gap.variance, 1e-300)
-    rarely = 0.003 * min(max(model.variance / noise, 1e-6), 1)
+    rarely = 1e-4 * min(max(model.variance / noise, 1e-6), 1)
     shown = gap.value**2 - (noise if doubted else gap.margin(rarely) ** 2)
     bias = max(shown, model.variance if doubted else model.noise**2)
     share = bias / (bias + noise)
@@ -119,14 +119,15 @@ class _Reading:
 
     Attributes:
         influences, corrected: of the marginalised estimate.
-        remembers, changes: whether the past predicts a residual; whether the step does.
+        remembers, changes: whether the past, or what the logger knew, predicts a residual;
+            whether the step does.
         length, effective: the discounted steps of an episode; as in `Support`.
         returns: the least and the greatest return-to-go.
     """
 
     def __init__(self, model: Model, halves: Sequence[Sample], policy: Target | None) -> None:
         sample = model.equations.sample
-        parts = [np.zeros((0, 14 + PERIODS))]
+        parts = [np.zeros((0, 15 + PERIODS))]
         parts += [self._units(model, e, policy) for half in halves for e in half.batches()]
         units = gathered(sample, np.concatenate(parts))
         first, correction, errors, rows, length, weights, squares, low, high = units.T[:9]
@@ -136,7 +137,7 @@ class _Reading:
         self.effective, self.returns = float(len(units) * spread), (low.min(), high.max())
         tests = units[:, 9:]
         refuted = np.abs(tests.sum(0)) > REFUTED * np.sqrt(np.square(tests).sum(0))
-        self.remembers, self.changes = bool(refuted[:4].any()), bool(refuted[4:].any())
+        self.remembers, self.changes = bool(refuted[:5].any()), bool(refuted[5:].any())
 
     @staticmethod
     def _units(model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
@@ -154,9 +155,9 @@ class _Reading:
         floor = 1e-3 * max(np.abs(model.values).max(), 1e-300)
         residuals, surprises = (x * (np.abs(x) > floor) for x in (residuals, surprises))
         earlier = previous(running_sum(residuals, episodes), episodes, 0)
-        tilt = ratios_of(episodes, policy).before.clip(max=3) - 1 if policy else 0 * steps
         tests = [x * previous(x, episodes, 0) for x in (residuals, surprises)]
-        tests += [residuals * earlier, residuals * tilt]
+        tests += [residuals * earlier]
+        tests += [residuals * (x.clip(max=3) - 1) for x in ratios_of(episodes, policy)[:2]]
         horizon = equations.steps or math.inf
         period = np.where(steps + 1 == horizon, PERIODS, steps * PERIODS // horizon)
         tests += [residuals * (period == k) * (horizon < math.inf) for k in range(PERIODS + 1)]

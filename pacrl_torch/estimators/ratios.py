@@ -13,6 +13,7 @@ from .table import Table
 
 LARGEST_LOG = 200.0  # weights are capped here, where their squares are still finite
 DEVIATIONS, TOLERANCE = 6.0, 0.1  # a mean ratio is wrong if it is off by both
+USUAL = 10.0  # larger ratios are too rare for their mean to show
 OFTEN = 10  # rows of a pair that show the logger to take it
 
 
@@ -65,13 +66,16 @@ def uncovered_share(sample: Sample, policy: Target, table: Table | None) -> floa
     A ratio's mean is the policy's probability of the actions that the logger may take. Where that
     is known, from whole rows of probabilities or from a table, any other mean is an error.
     """
-    sums = np.zeros(7)
+    sums, rows = np.zeros(7), sample.example.data.action_probabilities
     for episodes in sample.batches():
         data, own = episodes.data, ratios_of(episodes, policy).own
         shown, expected, rows = own, np.zeros_like(own), data.action_probabilities
         assert rows is not None
         if rows.ndim == 2 and not isinstance(policy, ContinuousPolicy):
-            expected = host((policy(data.observations) * (rows > 0)).sum(1))
+            chances = policy(data.observations)
+            shown = own * (own < USUAL)
+            expected = host((chances * (chances < USUAL * rows)).sum(1))
+            sums[6] += float((chances * (rows == 0)).sum())
         elif table is not None:
             often = table.counts >= OFTEN
             pairs = table.pair_index(data.observations, data.actions)
@@ -79,16 +83,17 @@ def uncovered_share(sample: Sample, policy: Target, table: Table | None) -> floa
             shown, expected = own * often[pairs], known[pairs // table.actions]
         units = unit_shares(episodes)[0][host(episodes.owner)]
         spreads = (np.square(np.bincount(units, gap)).sum() for gap in (own - 1, shown - expected))
-        sums += [len(own), own.sum(), shown.sum(), expected.sum(), *spreads, rows.ndim == 2]
-    count, ratio, seen, due, spread, scatter, whole_rows = total(sample, sums)
+        sums[:6] += [len(own), own.sum(), shown.sum(), expected.sum(), *spreads]
+    count, ratio, seen, due, spread, scatter, excluded = total(sample, sums)
     margin = DEVIATIONS * math.sqrt(spread)
-    too_low = due - seen > max(TOLERANCE * count, DEVIATIONS * math.sqrt(scatter))
+    chance = DEVIATIONS * math.sqrt(max(scatter, USUAL * due))
+    too_low = due - seen > max(TOLERANCE * count, chance)
     if too_low or ratio - count > max(TOLERANCE * count, margin):
         raise ValueError(
             f"The policy's probabilities over action_probabilities average {ratio / count:.3g}, "
             "where they should average 1. Give the probability with which the logging policy "
             "chose each row's own action, or leave action_probabilities out."
         )
-    if whole_rows:
-        return max(1 - due / count, 0.0)
+    if rows is not None and rows.ndim == 2:
+        return excluded / count
     return 1 - ratio / count if count - ratio > margin * 2 / 3 else 0.0

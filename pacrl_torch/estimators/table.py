@@ -55,7 +55,13 @@ class Table(PolicyEquations):
 
     def index(self, states: Tensor) -> np.ndarray:
         """(n,) the number of each state."""
-        return host(self._table.encode(self._seen_as(states)).indices[:, 0])
+        seen = self._seen_as(states)
+        if seen.shape[1] == 1 and len(seen) and not seen.is_floating_point():
+            low, high = (int(end) for end in seen.aminmax())
+            if high - low < len(seen):  # look each number up once
+                every = torch.arange(high - low + 1, device=seen.device)[:, None] + low
+                return host(self._table.encode(every).indices)[host(seen[:, 0].long() - low), 0]
+        return host(self._table.encode(seen).indices[:, 0])
 
     def pair_index(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
         """(n,) the number of each state and action."""

@@ -16,6 +16,7 @@ from pacrl_torch.domains.finite import FiniteMDP
 from pacrl_torch.domains.worlds import ring
 
 from . import habits, worlds
+from .policy_values import policy_value_cases
 from .trial import Case, Method, concentrability
 
 EVERY_CLAIM = {"claims": ("value_error", "policy_value", "visited_error", "bellman_residual")}
@@ -25,7 +26,7 @@ ERROR_ONLY = {"claims": ("value_error",)}
 
 def all_cases() -> dict[str, Case]:
     """Every case, by a short name."""
-    proofs = (_first_states, _episodes, _dependent, _target_policy, _pac_bayes)
+    proofs = (_first_states, _episodes, _dependent, _target_policy, policy_value_cases, _pac_bayes)
     checks = (_natural_repeats, _dependent_units, _refuted, _used_twice, _gaps)
     return {name: case for cases in (*proofs, *checks) for name, case in cases().items()}
 
