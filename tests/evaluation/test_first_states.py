@@ -114,6 +114,7 @@ def test_a_finite_horizon_that_cannot_hold_is_refused(options, message):
 
 def test_an_action_that_only_the_held_out_fold_shows_changes_no_other_value():
     data = worlds.chain(4, gamma=0.5).sample(200, 3, seed=0)
+    data.action_probabilities = None  # they know only two actions
     held = torch.isin(data.episode_ids, pacrl.split(data)[1].episode_ids)
     options = {"gamma": 0.5, "reward_range": (0, 1), "policy": lambda s: torch.zeros(len(s))}
     before = pacrl.evaluate(data, pacrl.OneHot(4), **options).function.members[0]

@@ -11,7 +11,8 @@ from pacrl_torch.domains.mountain_car import MountainCar
 from pacrl_torch.io.collection import collect
 from studies.benchmark.peers import Timed, push_toward_the_lean
 
-COLUMNS = tuple(name for name in FIELDS if name not in ("group_ids", "cluster_ids"))
+LEFT_OUT = ("group_ids", "cluster_ids", "action_probabilities")
+COLUMNS = tuple(name for name in FIELDS if name not in LEFT_OUT)
 CAR_STEPS = 10
 CARTPOLE_GAMMA = 0.99
 

@@ -45,7 +45,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", type=Path, help="the environment with SCOPE-RL and d3rlpy")
     add("--cache", type=Path, default=Path("outputs/compare-cache"), help="of the peers' answers")
     for name, default, meaning in (
-        ("runs", 30, "a cell, of ours and of the tabular rivals"),
+        ("runs", 25, "a cell, of ours and of the tabular rivals"),
         ("peer-runs", 10, "of those, for SCOPE-RL's importance sampling"),
         ("bound-runs", 3, "of those, for HCOPE and robust dynamic programming"),
         ("neural-runs", 1, "of those, for the networks"),
