@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -98,13 +98,11 @@ def logged_interval(
         means = np.array([float(part.mean()) for part in stretches if len(part)])
         low, high = Scores.of_mean(means / (1 - declared.gamma)).interval(declared.delta)
         return min(low, estimate), max(high, estimate)
-    units, keys = 0, sample.lost[:0]
+    units = 0
     for episodes in sample.batches():
         units += int(episodes.leads.sum())
         fresh = hash_ids(episodes.units, 1)
-        if len(keys := torch.cat([keys, fresh[episodes.leads]])) > MOST_KEPT:
-            keys = keys.topk(MOST_KEPT, largest=False, sorted=False).values
-        if not (chosen := fresh <= keys.max()).any():
+        if not (chosen := fresh <= min(int(1.1 * MOST_KEPT / units * 2**63), 2**63 - 1)).any():
             continue
         episodes = episodes if chosen.all() else episodes.select(chosen.nonzero()[:, 0])
         data, lengths = episodes.data, episodes.lengths
@@ -127,5 +125,7 @@ def logged_interval(
         shown = bias.value if bias.value**2 > 9 * bias.variance else 0.0
         spread = scores.influences * math.sqrt(share)
         scores = Scores(estimate + shown, spread, math.sqrt(bias.variance) if shown else 0.0)
+    if declared.limits is not None and np.ptp(returns) == 0:  # the rule of three
+        scores = replace(scores, noise=1.5 * declared.limits.width / len(returns))
     low, high = scores.interval(declared.delta)
     return min(low, estimate), max(high, estimate)

@@ -176,10 +176,11 @@ def result_of(
     if certificate.policy_value is not None:  # this can only bring it closer to a value inside
         low, high = certificate.policy_value
         estimate = min(max(estimate, low), high)
-    if not sample.declared.off_policy:
-        limits, rough = sample.declared.limits, logged_interval(sample, function, estimate)
-        bounds = certificate.policy_value or (limits and (limits.low, limits.high))
-        more["interval"] = narrowed(estimate, rough, bounds)[1]
+    limits, rough = sample.declared.limits, (-math.inf, math.inf)
+    if not sample.declared.off_policy:  # a target's own comes from its estimators
+        rough = logged_interval(sample, function, estimate)
+    bounds = certificate.policy_value or (limits and (limits.low, limits.high))
+    more["interval"] = narrowed(estimate, rough, bounds)[1]
     return Result(
         function,
         certificate,

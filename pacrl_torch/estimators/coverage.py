@@ -42,15 +42,14 @@ def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
         return found._replace(systematic=max(found.systematic, least))
     assert isinstance(equations, Linear)
     wanted, logged = _novel(equations)
-    unseen = max(float(wanted.sum()), excluded) * length
-    systematic = max(float(wanted.sum()) - 2 * logged - 3 / PROBED, excluded) * length
+    unseen = max(float(wanted.sum()) - 2 * logged - 3 / PROBED, excluded) * length
     discrete = isinstance(equations.policy, TargetPolicy)
     lacking = tuple(
         (None, int(action) if discrete else None, float(wanted[action] * length))
         for action in np.argsort(-wanted)[:NAMED]
         if wanted[action] > 0
     )
-    return Gaps(unseen, systematic, 0.0, lacking)
+    return Gaps(unseen, unseen, 0.0, lacking if unseen else ())
 
 
 def _in_table(model: Model, table: Table) -> Gaps:

@@ -91,6 +91,10 @@ class PolicyEquations(ABC):
     def fixed_point(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The v of these rewards, for all steps, and the policy's discounted sum of states z."""
 
+    @abstractmethod
+    def inflation(self, pairs: Matrix, emphasis: np.ndarray) -> np.ndarray:
+        """(n,) by how much the residuals of rows that were fitted understate their noise."""
+
     def emphasis(self, data: Transitions) -> np.ndarray:
         """(n,) each row's weight in the regression, from its state and action alone."""
         return np.ones(len(data))

@@ -16,6 +16,7 @@ from ..features.base import FeatureMap
 from ..models.policy import Target
 from .coverage import Gaps, gaps_of
 from .equations import gathered, host, total, unit_shares
+from .linear import Linear
 from .model import Model
 from .ratios import has_ratios, previous, ratios_of, running_sum, uncovered_share
 from .table import Table
@@ -54,7 +55,7 @@ class Estimates:
 
 
 class _Rows(NamedTuple):
-    """One batch as the weighted estimators need it, with a model of the other fold."""
+    """One batch as the weighted estimators need it, with the residuals of a model."""
 
     episodes: Episodes
     first: np.ndarray
@@ -74,7 +75,9 @@ def estimate(
         model = Model.fit(sample, policy, features, timed=True)
         whole = _Reading(model, halves, policy if weighted else None)
     others = [model, model]
-    if all(half.census.rows for half in halves) and (not table or (weighted and policy)):
+    # A table fits rare pairs exactly, so only the other fold's shows its errors. Features are few
+    # beside the rows, and suffer more from half the data than from correcting on their own.
+    if policy and all(half.census.rows for half in halves) and weighted == bool(table):
         others = [Model.fit(half, policy, features, timed=model.equations.timed) for half in halves]
     direct = Scores(model.value, whole.influences)
     scores = {"direct": direct, "marginalised": replace(direct, value=whole.corrected)}
@@ -93,6 +96,8 @@ def estimate(
         fallback = replace(best, below=math.inf, above=math.inf)
     support = Support(min(gaps.unseen, 1.0), whole.effective, gaps.lacking, markov)
     span = _span(sample, whole)
+    if whole.returns[0] == whole.returns[1]:  # no spread shows, so use the rule of three
+        gaps = gaps._replace(systematic=gaps.systematic + 3 / max(whole.effective, 1))
     scores = {name: _widened(each, gaps, span) for name, each in ({"auto": best} | scores).items()}
     return Estimates(scores, _widened(fallback, gaps, span), support, model)
 
@@ -105,8 +110,8 @@ def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Sco
     """
     gap = robust - replace(model, noise=0.0)
     noise = max(gap.variance, 1e-300)
-    rarely = 1e-4 * min(max(model.variance / noise, 1e-6), 1)
-    shown = gap.value**2 - (noise if doubted else gap.margin(rarely) ** 2)
+    rarely = 0.2 if doubted else 1e-4 * min(max(model.variance / noise, 1e-6), 1)
+    shown = gap.value**2 - gap.margin(rarely) ** 2
     bias = max(shown, model.variance if doubted else model.noise**2)
     share = bias / (bias + noise)
     influences = model.influences + share * gap.influences
@@ -146,11 +151,6 @@ class _Reading:
         residuals, surprises = fitted.residuals, fitted.surprises
         returns = host(returns_to_go(episodes, equations.sample.declared.gamma))
         errors = (fitted.errors * fitted.weights).sum(1)
-        if isinstance(equations, Table):  # a pair's own rows understate its noise
-            counts = equations.counts[equations.pair_index(data.observations, data.actions)]
-            inflation = np.sqrt(counts / (counts - 1).clip(min=1))
-        else:
-            inflation = np.sqrt(1 / max(1 - len(model.rewards) / equations.sample.census.rows, 0.5))
         # What the shrinkage leaves in a process without noise is no evidence.
         floor = 1e-3 * max(np.abs(model.values).max(), 1e-300)
         residuals, surprises = (x * (np.abs(x) > floor) for x in (residuals, surprises))
@@ -163,7 +163,7 @@ class _Reading:
         tests += [residuals * (period == k) * (horizon < math.inf) for k in range(PERIODS + 1)]
         owner, weights = host(episodes.owner), fitted.weights[:, 0]
         decay = equations.sample.declared.gamma**steps * shares[owner]
-        sums = [errors, errors * inflation, steps * 0 + 1, decay, weights, weights**2]
+        sums = [errors, errors * fitted.inflation, steps * 0 + 1, decay, weights, weights**2]
         begins = host(episodes.starts[episodes.leads])
         columns = [np.bincount(units, shares * fitted.first)]
         columns += [np.add.reduceat(each, begins) for each in sums]
@@ -183,7 +183,9 @@ def _weighted(
         for half, model in zip(halves, models, strict=True):
             for episodes in half.batches():
                 fitted, decay = model.read(episodes), sample.declared.gamma ** host(episodes.steps)
-                targets = decay * np.stack([host(episodes.data.rewards), fitted.residuals])
+                own = isinstance(model.equations, Linear) and policy is not None
+                residuals = fitted.residuals * fitted.inflation**own
+                targets = decay * np.stack([host(episodes.data.rewards), residuals])
                 shares = unit_shares(episodes)[1]
                 weights = ratios_of(episodes, policy).weights * shares[host(episodes.owner)]
                 yield _Rows(episodes, fitted.first * shares, targets, weights)

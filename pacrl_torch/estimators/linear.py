@@ -13,7 +13,7 @@ from ..certificates.sample import Sample
 from ..data.transitions import Transitions
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap
-from ..features.discrete import StateAction
+from ..features.discrete import StateAction, as_indices
 from ..features.rows import DenseRows, SparseRows
 from ..features.timed import with_clock
 from ..models.policy import ContinuousPolicy, Target, TargetPolicy, joined
@@ -65,7 +65,9 @@ class Linear(PolicyEquations):
             return self._encode(joined(self.visible(states), actions), None)
         if self.policy is None or actions is None:
             return self._encode(self.visible(states), None)
-        taken = torch.nn.functional.one_hot(actions.flatten().long(), self.actions)
+        taken = torch.nn.functional.one_hot(
+            as_indices(actions, self.actions, "action"), self.actions
+        )
         return self._encode(self.visible(states), taken.double())
 
     def states(self, states: Tensor) -> Matrix:
@@ -101,6 +103,14 @@ class Linear(PolicyEquations):
         values = solver(system, near=near)(gram @ rewards)
         return values, gram @ solver(system.T, near=near)(self.first)
 
+    def inflation(self, pairs: Matrix, emphasis: np.ndarray) -> np.ndarray:
+        if self.features.sparse:  # roughly: between features that are alike and that are apart
+            rarity = pairs.power(2) @ (1 / (self.gram + self._penalty).diagonal())
+            leverage = rarity / self.features.entries**0.5
+        else:
+            leverage = np.einsum("nd,nd->n", pairs @ self._inverse, pairs)
+        return 1 / (1 - emphasis * leverage).clip(min=0.25)  # the residual if it were left out
+
     def novelty(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
         """(n,) xᵀG⁻¹x. Above 1, the logs tell less of a pair than one row of its own would."""
         pairs = self.pairs(states, actions)
@@ -119,6 +129,10 @@ class Linear(PolicyEquations):
     def _regressions(self) -> list[Solve]:
         whole = solver(self.gram + self._penalty)
         return [whole, whole if self.steps is None else solver(self.early_gram + self._penalty)]
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        return self.regress(np.eye(len(self.gram)), early=False)
 
     @cached_property
     def _penalty(self) -> Matrix:

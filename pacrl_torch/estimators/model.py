@@ -27,6 +27,7 @@ class Fitted(NamedTuple):
         first: (episodes,) V at the first states.
         residuals: r + γV(s′) - Q(s, a), at the row's own step.
         surprises: the reward less its fitted mean.
+        inflation: as in `PolicyEquations`.
         errors, weights: (n, periods + 1) the parts of the residual, of the reward and then of the
             next value in each period, and how much of the estimate each carries.
     """
@@ -34,6 +35,7 @@ class Fitted(NamedTuple):
     first: np.ndarray
     residuals: np.ndarray
     surprises: np.ndarray
+    inflation: np.ndarray
     errors: np.ndarray
     weights: np.ndarray
 
@@ -98,8 +100,14 @@ class Model:
             if self.equations.steps is not None:
                 steps = episodes.steps[rows]
                 own = self._at(ahead, self.values[1:], steps) - self._at(pairs, self.later, steps)
-            weights = pairs @ self._duals * self.equations.emphasis(episodes.data[rows])[:, None]
-            yield surprises + own, surprises, np.c_[surprises, errors], weights
+            emphasis = self.equations.emphasis(episodes.data[rows])
+            yield (
+                surprises + own,
+                surprises,
+                self.equations.inflation(pairs, emphasis),
+                np.c_[surprises, errors],
+                pairs @ self._duals * emphasis[:, None],
+            )
 
     def _at(self, matrix: Matrix, table: np.ndarray, steps: Tensor) -> np.ndarray:
         """Each row of ``matrix`` times the row of ``table`` for its step."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..bellman.solver import Matrix, Solve, solver
 from ..certificates.sample import Sample
 from ..features.adapted import StateTable
+from ..features.discrete import as_indices
 from ..features.numbers import row_keys
 from ..models.policy import TargetPolicy
 from .equations import LEAK, PolicyEquations, host
@@ -38,7 +39,7 @@ class Table(PolicyEquations):
 
     def __init__(self, sample: Sample, policy: TargetPolicy | None, *, timed: bool) -> None:
         super().__init__(sample, timed=timed)
-        self.actions = 1 if policy is None else policy.actions
+        self.policy, self.actions = policy, 1 if policy is None else policy.actions
         example = sample.example.data.observations
         found = example[:0]
         for episodes in sample.batches():
@@ -65,8 +66,9 @@ class Table(PolicyEquations):
 
     def pair_index(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
         """(n,) the number of each state and action."""
-        taken = 0 if actions is None or self.actions == 1 else host(actions.flatten().long())
-        return self.index(states) * self.actions + taken
+        if self.policy is None or actions is None:
+            return self.index(states)
+        return self.index(states) * self.actions + host(as_indices(actions, self.actions, "action"))
 
     def pairs(self, states: Tensor, actions: Tensor | None) -> Matrix:
         return _one_hot(self.pair_index(states, actions), self.chances.size)
@@ -84,6 +86,9 @@ class Table(PolicyEquations):
     def fixed_point(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         solve, visits = self._solved
         return solve(self.mix(rewards)), visits
+
+    def inflation(self, pairs: Matrix, emphasis: np.ndarray) -> np.ndarray:
+        return pairs @ np.sqrt(self.counts.clip(min=1) / (self.counts - 1).clip(min=1))
 
     def rare_errors(self, values: np.ndarray) -> np.ndarray:
         """(states, actions) how far each pair's value is from that of its state's other rows."""

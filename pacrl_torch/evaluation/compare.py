@@ -227,10 +227,11 @@ def _verdict(
         reach = (limits.low - min(most, limits.high), limits.high - max(least, limits.low))
         ends = [within(end, reach) for end in ends]
     gain, interval = narrowed(found, (ends[0], ends[1]), certified)
+    unknown = logs.sample.first.unknown
     paired = mine.named(estimator)[1] - theirs.named(estimator)[1]
     room = abs(gain) - (paired.below if gain > 0 else paired.above)
-    times = ((interval[1] - interval[0]) / 2 / room) ** 2 if room > 0 else math.inf
-    open_question = interval[0] <= 0 <= interval[1] and times < MOST_DATA
+    times = (paired.margin(delta) / room) ** 2 if room > 0 else math.inf
+    open_question = interval[0] <= 0 <= interval[1] and times < MOST_DATA and not unknown
     return Verdict(
         *names,
         gain=gain,

@@ -122,8 +122,10 @@ def evaluate(
     stated, outcomes = refusal(sample, halves, used, ingredients.policy), []
     target, refused, seen = ingredients.target, stated, (*used, sample.survey.fingerprint)
     judged = None
-    if target is not None and (asked.forgetting_time is None or ingredients.policy is None):
+    if target is not None and asked.forgetting_time is None:
         judged = Logs(sample, halves, ingredients.features, seed).judge(target)
+    elif target is not ingredients.policy:
+        raise ValueError(f"{asked.memory[0]} needs discrete actions. Leave it out.")
     if judged is not None and ingredients.policy is None:
         result = continuous_result(judged, refused, fingerprints=seen)
         return with_target(result, judged, estimator, certified=refused is None)

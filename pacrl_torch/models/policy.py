@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from ..data.checks import as_numbers
 from ..data.clock import Clock
 from ..features.base import call_on, output_of
+from ..features.discrete import as_indices
 from ..features.numbers import row_keys
 from ..features.saveable import Saveable
 
@@ -41,7 +42,8 @@ class TargetPolicy(Saveable, name="policy"):
 
     def likelihood(self, observations: Tensor, actions: Tensor) -> Tensor:
         """(n,) the probability of each action."""
-        return self(observations).gather(1, actions.reshape(-1, 1).long())[:, 0]
+        taken = as_indices(actions, self.actions, "action")
+        return self(observations).gather(1, taken[:, None])[:, 0]
 
 
 @dataclass
