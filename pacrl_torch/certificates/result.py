@@ -179,7 +179,7 @@ def result_of(
     limits, rough = sample.declared.limits, (-math.inf, math.inf)
     if not sample.declared.off_policy:  # a target's own comes from its estimators
         rough = logged_interval(sample, function, estimate)
-    bounds = certificate.policy_value or (limits and (limits.low, limits.high))
+    bounds = certificate.policy_value or ((limits.low, limits.high) if limits else None)
     more["interval"] = narrowed(estimate, rough, bounds)[1]
     return Result(
         function,

@@ -146,7 +146,7 @@ class _Reading:
 
     @staticmethod
     def _units(model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
-        equations, data, steps = model.equations, episodes.data, host(episodes.steps)
+        equations, steps = model.equations, host(episodes.steps)
         fitted, (units, shares) = model.read(episodes), unit_shares(episodes)
         residuals, surprises = fitted.residuals, fitted.surprises
         returns = host(returns_to_go(episodes, equations.sample.declared.gamma))
@@ -208,13 +208,13 @@ def _weighted(
         centred -= weights[host(episodes.ends)] * after[:, host(episodes.lengths)]
         columns = np.stack([first, *np.add.reduceat(weights * targets, starts, 1), *centred], 1)
         parts.append(np.add.reduceat(columns, np.flatnonzero(host(episodes.leads))))
-    first, returns, residuals, *centred = gathered(sample, np.concatenate(parts)).T
+    first, returns, residuals, *influences = gathered(sample, np.concatenate(parts)).T
     start = Scores.of_mean(first)
     found = (
         Scores.of_mean(returns),
-        Scores(float(means[0].sum()), centred[0]),
+        Scores(float(means[0].sum()), influences[0]),
         Scores.of_mean(first + residuals),
-        Scores(start.value + float(means[1].sum()), start.influences + centred[1]),
+        Scores(start.value + float(means[1].sum()), start.influences + influences[1]),
     )
     return dict(zip((*WEIGHTED, *ROBUST), found, strict=True))
 

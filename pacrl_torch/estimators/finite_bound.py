@@ -35,7 +35,7 @@ class Cells(NamedTuple):
     state: np.ndarray
     discount: np.ndarray
     later: np.ndarray
-    count: np.ndarray
+    rows: np.ndarray
     mean: np.ndarray
     scatter: np.ndarray
     least: np.ndarray
@@ -77,14 +77,14 @@ def robust_values(
     """
     pairs, begins, owner = np.unique(cells.pair, return_index=True, return_inverse=True)
     confidence = math.log(2 * len(pairs) * (1 + math.log(len(pairs))) ** 2 * len(STAKES) / delta)
-    rows, bounds, floor = np.add.reduceat(cells.count, begins), low.copy(), low[pairs]
+    rows, bounds, floor = np.add.reduceat(cells.rows, begins), low.copy(), low[pairs]
     stakes = STAKES[:, None] / (high - low)[pairs].clip(min=1e-9)
     for _ in range(max(int(MOST_WORK / (len(owner) + 4 * len(pairs) * len(STAKES) + 1e4)), 20)):
         values = (chances * bounds[:-1].reshape(chances.shape)).sum(1)
         ahead = cells.discount * values[cells.state] - floor[owner]
-        mean = np.add.reduceat(cells.count * (cells.mean + ahead), begins) / rows
+        mean = np.add.reduceat(cells.rows * (cells.mean + ahead), begins) / rows
         gaps = cells.mean + ahead - mean[owner]
-        scatter = np.add.reduceat(cells.scatter + cells.count * gaps**2, begins)
+        scatter = np.add.reduceat(cells.scatter + cells.rows * gaps**2, begins)
         least = np.minimum.reduceat(cells.least + ahead, begins)
         usable = 1 + stakes * least > 1e-9
         level = np.where(usable, 1 + stakes * mean, 1)
@@ -107,7 +107,7 @@ def balanced(
     divergence from a prior around the pilot's weights. ``spans`` are the widths of each pair's
     range, and ``growth`` is how many more units follow the pilot.
     """
-    pilot, rows = (np.bincount(cells.pair, cells.count * (cells.later == k)) for k in (0, 1))
+    pilot, rows = (np.bincount(cells.pair, cells.rows * (cells.later == k)) for k in (0, 1))
     kept = pilot >= FEWEST_PILOT_ROWS
     kept[-1] = True
     guess = _flow_weights(cells, chances, 0, pilot * kept) / growth
@@ -132,7 +132,7 @@ def weighted_value(
     cells: Cells, chances: np.ndarray, weights: np.ndarray, short: np.ndarray, over: np.ndarray
 ) -> float:
     """Σ wr, and the flow that the weights fall ``short`` of or go ``over``, valued at those Q."""
-    carried = weights[cells.pair] * cells.count * cells.later
+    carried = weights[cells.pair] * cells.rows * cells.later
     arrivals = np.bincount(cells.state, carried * cells.discount, len(chances))
     left = (chances * arrivals[:, None]).flatten() - np.bincount(cells.pair, carried)[:-1]
     return float(carried @ cells.mean + left @ np.where(left > 0, short[:-1], over[:-1]))
@@ -142,7 +142,7 @@ def _flow_weights(cells: Cells, chances: np.ndarray, later: int, rows: np.ndarra
     """Weights under which the ``rows`` of each pair carry the policy's share of what arrives."""
     size, actions = chances.shape
     shares = np.append(chances, 1) * (rows > 0) / rows.clip(min=1)
-    flows = shares[cells.pair] * cells.count * cells.discount * (cells.later == later)
+    flows = shares[cells.pair] * cells.rows * cells.discount * (cells.later == later)
     moves = sparse.csr_array((flows, (cells.state, cells.pair // actions)), (size, size + 1))
     system = sparse.eye_array(size) - (1 - 1e-7) * moves[:, :size]
     visits = solver(system.tocsr(), near=np.copy)(moves[:, [size]].toarray()[:, 0])

@@ -74,7 +74,7 @@ class Linear(PolicyEquations):
         if isinstance(self.policy, ContinuousPolicy):
             draws = self.policy.draws(states)
             return sum(self.pairs(states, actions) for actions in draws) / len(draws)
-        return self._encode(self.visible(states), self.policy and self.policy(states))
+        return self._encode(self.visible(states), self.policy(states) if self.policy else None)
 
     def emphasis(self, data: Transitions) -> np.ndarray:
         """Rows count by how like the policy's their action is.

@@ -190,7 +190,7 @@ def compare(
     rival, share, reason = (
         logs.judge(base.target),
         asked.delta / len(named),
-        stated and stated.reason,
+        stated.reason if stated else None,
     )
     verdicts = {
         name: _verdict((name, title), logs.judge(target), rival, estimator, share, reason)
@@ -208,7 +208,8 @@ def _verdict(
     reason: str | None,
 ) -> Verdict:
     logs, mine, theirs = judged.logs, judged.estimates, rival.estimates
-    certified, needs = None, ()
+    needs: tuple[str, ...] = ()
+    certified = None
     if reason is None:
         proved = judged.gain_bounds(rival, delta)
         certified, needs, reason = proved.bounds, logs.assumptions(proved), proved.reason

@@ -84,7 +84,7 @@ class ContinuousPolicy(Saveable, name="continuous_policy"):
     def likelihood(self, observations: Tensor, actions: Tensor) -> Tensor:
         """(n,) the density of each action, which is 0 outside the distribution's support."""
         states = observations if self.clock is None else self.clock.detach(observations)
-        law: Distribution = output_of(self.policy, states)
+        law = output_of(self.policy, states)
         with torch.random.fork_rng(None if torch.cuda.is_initialized() else []):
             some = law.sample()  # stands in for an action that the distribution would refuse
         given = actions.reshape(some.shape).to(some)

@@ -63,7 +63,7 @@ def forget_the_margin(patch):
 
 def trust_each_pairs_mean(patch):
     def change(honest, cells, *rest):
-        many = cells._replace(count=cells.count * 1e4, scatter=np.zeros_like(cells.scatter))
+        many = cells._replace(rows=cells.rows * 1e4, scatter=np.zeros_like(cells.scatter))
         return honest(many, *rest)
 
     wrap(patch, finite_bound, "robust_values", change)

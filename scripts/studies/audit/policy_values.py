@@ -46,7 +46,7 @@ def tolls() -> FiniteMDP:
 
 
 def confounded() -> FiniteMDP:
-    """One step. The logger sees which of two states it is in, and mostly takes the paying action."""
+    """One step. The logger sees which of two states it is in, and mostly acts to be paid."""
     logger = [[0.9, 0.1], [0.1, 0.9]]
     options: dict[str, Any] = {"stop": [1, 1], "first": [0.5, 0.5], "return_range": (0, 1)}
     return FiniteMDP(np.full((2, 2, 2), 0.5), np.eye(2), gamma=1, policy=logger, **options)
