@@ -12,6 +12,7 @@ from ..certificates.approximate import Scores
 from ..certificates.sample import Sample
 from ..certificates.support import Support
 from ..data.episodes import Episodes
+from ..data.keys import mix
 from ..features.base import FeatureMap
 from ..models.policy import Target
 from .coverage import Gaps, gaps_of
@@ -26,6 +27,7 @@ WEIGHTED = ("importance_sampling", "weighted_importance_sampling")
 ROBUST = ("doubly_robust", "weighted_doubly_robust")
 ESTIMATORS = (*MODELLED, *WEIGHTED, *ROBUST)
 REFUTED = 3.7  # standard deviations by which the past must predict a residual
+ALIKE, CELLS = 4.5, 2**16  # the same for a sum over so many cells, whose tail is heavier
 PERIODS = 4  # of a finite horizon, which are tested for one law; the last step is one more
 
 
@@ -132,7 +134,7 @@ class _Reading:
 
     def __init__(self, model: Model, halves: Sequence[Sample], policy: Target | None) -> None:
         sample = model.equations.sample
-        parts = [np.zeros((0, 15 + PERIODS))]
+        self._cells, parts = np.zeros((2, 3, CELLS)), [np.zeros((0, 15 + PERIODS))]
         parts += [self._units(model, e, policy) for half in halves for e in half.batches()]
         units = gathered(sample, np.concatenate(parts))
         first, correction, errors, rows, length, weights, squares, low, high = units.T[:9]
@@ -142,10 +144,16 @@ class _Reading:
         self.effective, self.returns = float(len(units) * spread), (low.min(), high.max())
         tests = units[:, 9:]
         refuted = np.abs(tests.sum(0)) > REFUTED * np.sqrt(np.square(tests).sum(0))
-        self.remembers, self.changes = bool(refuted[:5].any()), bool(refuted[5:].any())
+        # Rows that share their pair and the one before it must not share their errors too.
+        sums, squares, fourths = total(sample, self._cells).swapaxes(0, 1)
+        spreads = np.sqrt(2 * (squares**2 - fourths).sum(1).clip(min=1e-300))
+        alike = (sums**2 - squares).sum(1) > ALIKE * spreads
+        self.remembers, self.changes = (
+            bool(refuted[:5].any() or alike.any()),
+            bool(refuted[5:].any()),
+        )
 
-    @staticmethod
-    def _units(model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
+    def _units(self, model: Model, episodes: Episodes, policy: Target | None) -> np.ndarray:
         equations, steps = model.equations, host(episodes.steps)
         fitted, (units, shares) = model.read(episodes), unit_shares(episodes)
         residuals, surprises = fitted.residuals, fitted.surprises
@@ -154,6 +162,11 @@ class _Reading:
         # What the shrinkage leaves in a process without noise is no evidence.
         floor = 1e-3 * max(np.abs(model.values).max(), 1e-300)
         residuals, surprises = (x * (np.abs(x) > floor) for x in (residuals, surprises))
+        if isinstance(equations, Table):
+            pairs = equations.pair_index(episodes.data.observations, episodes.data.actions)
+            cells = mix(previous(pairs, episodes, -1) * len(equations.counts) + pairs) % CELLS
+            for sums_of, x in zip(self._cells, (residuals, surprises), strict=True):
+                sums_of += [np.bincount(cells, power, CELLS) for power in (x, x * x, (x * x) ** 2)]
         earlier = previous(running_sum(residuals, episodes), episodes, 0)
         tests = [x * previous(x, episodes, 0) for x in (residuals, surprises)]
         tests += [residuals * earlier]

@@ -24,6 +24,7 @@ ROWS_PER_UNKNOWN = 20
 RIDGE = 0.01  # in rows, for features of mean squared length 1. It pulls actions toward each other
 SPARSE_RIDGE = 0.1
 EMPHASIS = (0.05, 5.0)  # the least and the most
+NEARNESS = 1.0  # without ratios, emphasis falls by e^-this at the median squared distance
 LEVEL_RIDGE = 0.01  # as a share of that, toward the constant function
 
 
@@ -86,7 +87,8 @@ class Linear(PolicyEquations):
         if policy is None or data.actions is None:
             return np.ones(len(data))
         if isinstance(policy, ContinuousPolicy) and (logged is None or not policy.random):
-            return np.ones(len(data))
+            gaps = self._gaps(data.observations, data.actions) / self._usual_gaps
+            return host(2 * (-gaps.mean(1) * NEARNESS).exp()).clip(*EMPHASIS)
         likely = policy.likelihood(data.observations, data.actions)
         ratios = likely * self.actions if logged is None else likely / logged
         return host(ratios).clip(*EMPHASIS)
@@ -124,6 +126,15 @@ class Linear(PolicyEquations):
             weights = self._axes @ weights
             level = level - self._centre @ weights
         return torch.cat([weights / self._scales[:, None], level])
+
+    def _gaps(self, states: Tensor, actions: Tensor) -> Tensor:
+        """(n, k) the squared distances of continuous actions from the policy's."""
+        assert isinstance(self.policy, ContinuousPolicy)
+        return (actions.reshape(len(states), -1) - self.policy.draws(states).mean(0)).square()
+
+    @cached_property
+    def _usual_gaps(self) -> Tensor:
+        return self._gaps(*self.probe).median(0).values.clamp(min=1e-300)
 
     @cached_property
     def _regressions(self) -> list[Solve]:

@@ -178,6 +178,26 @@ def test_a_hidden_state_is_noticed_and_the_probabilities_correct_for_it():
     assert holds(verdict.interval, -0.4) and holds(verdict.certified, -0.4)
 
 
+def test_a_table_that_the_past_refutes_tells_nothing_without_probabilities():
+    data = logs(3000, probabilities=False)
+    data.observations, data.next_observations = data.observations // 3, data.next_observations // 3
+    verdict = pacrl.compare(data, table(BEST), gamma=0.9)["policy"]
+    assert verdict.interval == (-np.inf, np.inf) and "log action_probabilities" in str(verdict)
+
+
+def test_an_action_that_the_policy_has_no_column_for_is_refused():
+    data = logs(100, probabilities=False, world=random_mdp(6, actions=3), length=3)
+    with pytest.raises(ValueError, match="Found the action 2"):
+        pacrl.compare(data, table(BEST), **TASK)
+
+
+def test_rewards_that_never_vary_leave_room_for_a_rare_one():
+    data = one_step(np.zeros(100), np.arange(100) % 2, np.zeros(100))
+    for policy in (None, lambda s: s + 1):
+        result = pacrl.evaluate(data, policy=policy, gamma=1, return_range=(0, 1), steps=1)
+        assert 0.02 < result.interval[1] < 0.1
+
+
 @pytest.mark.parametrize("factor", [0.5, 1.9])
 def test_probabilities_whose_ratios_do_not_average_one_are_refused(factor):
     data = logs(1000)
