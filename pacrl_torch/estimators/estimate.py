@@ -69,13 +69,12 @@ def estimate(
     sample: Sample, halves: Sequence[Sample], policy: Target | None, features: FeatureMap | None
 ) -> Estimates:
     """Estimate a policy's value in every way. None is the policy that logged the data."""
-    weighted, model = has_ratios(sample, policy), Model.fit(sample, policy, features)
+    weighted, (model, whole) = (
+        has_ratios(sample, policy),
+        checked_model(sample, halves, policy, features),
+    )
     table = model.equations if isinstance(model.equations, Table) else None
     excluded = uncovered_share(sample, policy, table) if weighted and policy else 0.0
-    whole = _Reading(model, halves, policy if weighted else None)
-    if table and whole.changes:
-        model = Model.fit(sample, policy, features, timed=True)
-        whole = _Reading(model, halves, policy if weighted else None)
     others = [model, model]
     # A table fits rare pairs exactly, so only the other fold's shows its errors. Features are few
     # beside the rows, and suffer more from half the data than from correcting on their own.
@@ -104,6 +103,17 @@ def estimate(
     return Estimates(scores, _widened(fallback, gaps, span), support, model)
 
 
+def checked_model(
+    sample: Sample, parts: Sequence[Sample], policy: Target | None, features: FeatureMap | None
+) -> tuple[Model, "_Reading"]:
+    """A model with its reading. A table gets a law for each step if its residuals ask for it."""
+    known = policy if has_ratios(sample, policy) else None
+    reading = _Reading(model := Model.fit(sample, policy, features), parts, known)
+    if isinstance(model.equations, Table) and reading.changes:
+        reading = _Reading(model := Model.fit(sample, policy, features, timed=True), parts, known)
+    return model, reading
+
+
 def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Scores]:
     """Move from the model's estimate toward the unbiased one, as far as a bias is likely.
 
@@ -113,7 +123,7 @@ def _blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Sco
     gap = robust - replace(model, noise=0.0)
     noise = max(gap.variance, 1e-300)
     rarely = 0.2 if doubted else 1e-4 * min(max(model.variance / noise, 1e-6), 1)
-    shown = gap.value**2 - gap.margin(rarely) ** 2
+    shown = gap.value**2 - (gap if doubted else robust - model).margin(rarely) ** 2
     bias = max(shown, model.variance if doubted else model.noise**2)
     share = bias / (bias + noise)
     influences = model.influences + share * gap.influences

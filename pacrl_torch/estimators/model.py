@@ -11,7 +11,8 @@ from torch import Tensor
 from ..bellman.solver import Matrix
 from ..certificates.sample import Sample
 from ..data.episodes import Episodes
-from ..features.base import FeatureMap
+from ..features.base import MAX_SPARSE_FEATURES, FeatureMap
+from ..features.timed import TimedFeatures
 from ..models.policy import ContinuousPolicy, Target
 from .equations import PolicyEquations, host
 from .linear import Linear
@@ -91,6 +92,18 @@ class Model:
             pairs = (self.equations.pairs(states, taken) for taken in every)
             found.append([x @ self.rewards + self._at(x, self.later, steps) for x in pairs])
         return np.concatenate(found, 1).T
+
+    def tabulated(self) -> tuple[FeatureMap, Tensor] | None:
+        """A table's Q as features and (d, actions) weights; None if they would be too many."""
+        table, clock = self.equations, self.equations.sample.clock
+        assert isinstance(table, Table)
+        values = torch.from_numpy(self.rewards + self.later).flip(0).reshape(-1, table.actions)
+        if clock is None or table.timed:
+            return table.features, values.to(table.sample.device)
+        if not 1 < clock.horizon <= MAX_SPARSE_FEATURES / table.features.size:
+            return None
+        features = TimedFeatures(table.features, clock, torch.arange(1, clock.horizon + 1))
+        return features.to(table.sample.device), values.to(table.sample.device)
 
     def _rows(self, episodes: Episodes) -> Iterator[tuple[np.ndarray, ...]]:
         for rows, pairs, ahead, early in self.equations.encoded(episodes):

@@ -33,6 +33,7 @@ class Table(PolicyEquations):
 
     Attributes:
         listed: the other states, in order.
+        features: gives the number of each.
         chances: (states, actions) the policy's probabilities.
         counts: (pairs,) the rows of each pair.
     """
@@ -45,8 +46,8 @@ class Table(PolicyEquations):
         for episodes in sample.batches():
             found = self._distinct(torch.cat([found, self._distinct(episodes.data.observations)]))
         self.listed = self._distinct(sample.source.gather(found))
-        self._table = StateTable(self._seen_as(self.listed))
-        self.chances = np.full((self._table.size, self.actions), 1 / self.actions)
+        self.features = StateTable(self._seen_as(self.listed))
+        self.chances = np.full((self.features.size, self.actions), 1 / self.actions)
         if policy is not None:
             self.chances[:-1] = host(policy(self.listed))
         self.read()
@@ -61,8 +62,8 @@ class Table(PolicyEquations):
             low, high = (int(end) for end in seen.aminmax())
             if high - low < len(seen):  # look each number up once
                 every = torch.arange(high - low + 1, device=seen.device)[:, None] + low
-                return host(self._table.encode(every).indices)[host(seen[:, 0].long() - low), 0]
-        return host(self._table.encode(seen).indices[:, 0])
+                return host(self.features.encode(every).indices)[host(seen[:, 0].long() - low), 0]
+        return host(self.features.encode(seen).indices[:, 0])
 
     def pair_index(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
         """(n,) the number of each state and action."""

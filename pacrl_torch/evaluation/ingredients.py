@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..certificates.sample import Sample
+from ..estimators.estimate import checked_model
+from ..estimators.table import recurs
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap, as_features, call_on, frozen
-from ..features.discrete import StateAction
+from ..features.discrete import OneHot, StateAction
 from ..features.timed import with_clock
 from ..models.policy import Target, TargetPolicy, continuous_policy, count_actions
 from ..models.prior import GaussianPrior, by_name, copy_prior
@@ -95,6 +97,19 @@ class Ingredients:
         known = mean.view(features.actions, -1).T
         unmet = known.mean(1, keepdim=True).expand(-1, self.policy.actions - features.actions)
         return LinearValue(features.features, torch.cat([known, unmet], 1), limits)
+
+    def tabulated(self, training: Sample) -> LinearValue | None:
+        """A target policy's action values as a table, unless a prior or features say more.
+
+        A fit that shrinks all weights alike gives a rare action the average value of all states.
+        """
+        features, limits = self._features, training.declared.limits
+        if self.policy is None or self.priors or not isinstance(features, OneHot | None):
+            return None
+        if not training.census.rows or not recurs(training.untimed(training.states())):
+            return None
+        found = checked_model(training, [training], self.policy, None)[0].tabulated()
+        return None if found is None else LinearValue(*found, limits)
 
     def _fixed(self, features: Function) -> FeatureMap:
         sample = self._sample

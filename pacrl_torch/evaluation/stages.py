@@ -56,7 +56,7 @@ class Stages:
 
         descend(loss, posterior, on_step=on_step and report, **self.schedule)
         curve = along_lambda(loss, posterior) if on_step and parts.priors else None
-        function = parts.function(features, posterior.mean)
+        function = parts.tabulated(training) or parts.function(features, posterior.mean)
         return Fit(features, posterior, function, loss.prior_weights.detach(), curve)
 
     def test(self, fit: Fit, held: HeldOut, on_step: Listener | None) -> Outcome:

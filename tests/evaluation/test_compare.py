@@ -134,6 +134,7 @@ def test_a_finite_horizon_may_pay_by_the_step(prize):
     result = pacrl.evaluate(data, policy=table(BEST), **options)
     assert result.estimate == pytest.approx(values.mean(), abs=0.15)
     assert holds(result.certificate.policy_value, values.mean())
+    np.testing.assert_allclose(result.value(world.states), values, atol=0.2)
 
 
 def test_what_the_logs_lack_is_named_and_widens_the_interval():
@@ -153,6 +154,8 @@ def test_taxi_gives_the_logger_its_own_value_and_no_number_for_an_uncovered_poli
     data = logs(1000, world=taxi.replace(policy=logger), probabilities=False)
     same = pacrl.compare(data, table(logger), gamma=0.99)["policy"]
     assert same.value == pytest.approx(value(logger, taxi), abs=0.7) and holds(same.interval, 0)
+    result = pacrl.evaluate(data, policy=table(logger), gamma=0.99, steps=1)
+    assert taxi.first @ result.value(taxi.states).numpy() == pytest.approx(same.value, abs=1)
     data, uniform = logs(300, world=taxi.replace(policy=greedy)), np.full((500, 6), 1 / 6)
     lost = pacrl.compare(data, table(uniform), gamma=0.99)["policy"]
     assert lost.interval == (-np.inf, np.inf) and "cannot tell" in str(lost)
