@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-DECISIVE = math.log(1000)  # each of the nine tests may be wrong once in 1,000 times
+DECISIVE = math.log(1000)  # each of the ten tests may be wrong once in 1,000 times
 _SHARPNESS = 4.0 ** np.arange(-2, 6)[:, None]
 _TABULATED = 64
 
@@ -57,6 +57,13 @@ def more_arrive(arrivals: np.ndarray, departures: np.ndarray) -> float:
     won = arrivals * np.log1p(stakes) + departures * np.log1p(-stakes)
     wealth = [np.logaddexp(math.log(1 - share), math.log(share) + won) for share in (0.05, 0.5)]
     return pooled(np.concatenate(wealth) @ repeats / 2)
+
+
+def one_sided(terms: np.ndarray) -> np.ndarray:
+    """(k,) evidence that (n, k) terms, clipped to [-1, 1], have a mean other than 0."""
+    stakes = np.outer([-1, 1], [0.1, 0.35, 0.99]).ravel()
+    wealth = np.log1p(terms.clip(-1, 1)[..., None] * stakes).sum(0)
+    return np.array([pooled(column) for column in wealth])
 
 
 def too_regular(counts: np.ndarray) -> float:

@@ -22,7 +22,7 @@ class Support(Saveable, name="support"):
 
     unseen: float
     effective_episodes: float
-    lacking: tuple[tuple[Any, int | None, float], ...] = ()
+    lacking: tuple[tuple[Any, Any, float], ...] = ()
     markov: bool = True
 
     def arguments(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Support(Saveable, name="support"):
         if self.unseen < NOTICEABLE:
             return None
         names = [
-            ("its actions" if action is None else f"action {action}")
+            ("its actions" if action is None else f"action {action!r}")
             + (" in some states" if state is None else f" in state {state!r}")
             for state, action, _ in self.lacking[:3]
         ]

@@ -30,7 +30,7 @@ class Gaps(NamedTuple):
     unseen: float
     systematic: float
     noise: float
-    lacking: tuple[tuple[Any, int | None, float], ...]
+    lacking: tuple[tuple[Any, Any, float], ...]
 
 
 def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
@@ -45,7 +45,11 @@ def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
     unseen = max(float(wanted.sum()) - 2 * logged - 3 / PROBED, excluded) * length
     discrete = isinstance(equations.policy, TargetPolicy)
     lacking = tuple(
-        (None, int(action) if discrete else None, float(wanted[action] * length))
+        (
+            None,
+            _action(equations, int(action)) if discrete else None,
+            float(wanted[action] * length),
+        )
         for action in np.argsort(-wanted)[:NAMED]
         if wanted[action] > 0
     )
@@ -67,10 +71,20 @@ def _in_table(model: Model, table: Table) -> Gaps:
     listed = missing[: -table.actions]
     worst = [int(pair) for pair in np.argsort(-listed)[:NAMED] if listed[pair] > 0]
     lacking = tuple(
-        (_name(table, pair // table.actions), pair % table.actions, float(listed[pair]))
+        (
+            _name(table, pair // table.actions),
+            _action(table, pair % table.actions),
+            float(listed[pair]),
+        )
         for pair in worst
     )
     return Gaps(unseen, unseen - lucky, noise, lacking)
+
+
+def _action(equations: Table | Linear, code: int) -> Any:
+    vocabulary = equations.sample.first.data.action_vocabulary
+    names = () if vocabulary is None else vocabulary.names[0] or ()
+    return names[code] if code < len(names) else code
 
 
 def _name(table: Table, number: int) -> Any:

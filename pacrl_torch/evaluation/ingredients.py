@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..certificates.sample import Sample
+from ..data.checks import check_actions
 from ..estimators.estimate import checked_model
 from ..estimators.table import recurs
-from ..features.automatic import choose_features
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import OneHot, StateAction
+from ..features.renamed import SAME_NAMES, choose_by_name
 from ..features.timed import with_clock
 from ..models.policy import Target, TargetPolicy, continuous_policy, count_actions
 from ..models.prior import GaussianPrior, by_name, copy_prior
@@ -54,7 +55,11 @@ class Ingredients:
             if data.action_probabilities is not None and data.action_probabilities.ndim == 2:
                 self._actions = self._actions or data.action_probabilities.shape[1]
             self.target = continuous_policy(self._policy, sample.probe, data.actions, sample.clock)
+            codings = {each.action_vocabulary for each in self.priors} | {data.action_vocabulary}
+            if len(codings - {None}) > 1:
+                raise ValueError(f"A prior and the data name different actions. {SAME_NAMES}")
             if self.target is None:
+                check_actions(data.actions)
                 self.policy = self.target = self.policy_on(sample)
 
     @property
@@ -82,7 +87,8 @@ class Ingredients:
         """The features and the policy of a fit, which owe nothing to any other fold."""
         features = self._features
         if features is None:
-            features = choose_features(training.untimed(training.states())).to(training.device)
+            states = training.untimed(training.states())
+            features = choose_by_name(states, training.source.vocabulary).to(training.device)
         if self.policy is None:
             return with_clock(features, training.clock), None
         policy = self.policy_on(training)

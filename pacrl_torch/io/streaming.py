@@ -131,6 +131,7 @@ class ParquetStream(TransitionStream):
             batch = Transitions(**fields, resets="as_logged")
             batch.unusable_probabilities = unusable
             batch.file_rows, batch.lost_siblings = rows, lost
+            batch.action_vocabulary = self.action_vocabulary
             yield batch
 
     def total(self, tensor: Tensor) -> Tensor:
