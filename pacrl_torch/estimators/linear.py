@@ -14,6 +14,7 @@ from ..data.transitions import Transitions
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap
 from ..features.discrete import StateAction, as_indices
+from ..features.renamed import choose_by_name
 from ..features.rows import DenseRows, SparseRows
 from ..features.timed import with_clock
 from ..models.policy import ContinuousPolicy, Target, TargetPolicy, joined
@@ -47,7 +48,8 @@ class Linear(PolicyEquations):
             points = joined(self.visible(points), self.probe[1])
             features = choose_features(points).to(sample.device)
         else:
-            features = features or choose_features(sample.untimed(points)).to(sample.device)
+            names = sample.source.vocabulary
+            features = features or choose_by_name(sample.untimed(points), names).to(sample.device)
             features = with_clock(features, sample.clock) if timed else features
             points = self.visible(points)
         self.features, rows = features, features.encode(points[:4096])

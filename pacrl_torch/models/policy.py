@@ -107,13 +107,13 @@ def continuous_policy(
 ) -> ContinuousPolicy | None:
     """The policy as one of continuous actions, or None if these logged actions are numbered."""
     output, width = output_of(policy, states), actions[0].numel()
-    numbered = width == 1 and torch.equal(actions, actions.long().to(actions))
+    numbered = torch.equal(actions, actions.long().to(actions))
     random = isinstance(output, Distribution)
     counted = random and output.support.is_discrete
     if counted and not numbered:
         raise ValueError(
             "policy gives a distribution of discrete actions, but the logged actions are not "
-            "single whole numbers. Number them 0, 1, 2 and so on."
+            "whole numbers. Number them 0, 1, 2 and so on."
         )
     if counted or (numbered and not random):
         return None
