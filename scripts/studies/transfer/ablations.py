@@ -18,13 +18,13 @@ def _setting(owner: Any, name: str, value: Any) -> Ablation:
 
 
 OF_THE_FIT: dict[str, Ablation] = {
+    "the intercept": _setting(plug_in.PlugInLoss, "adds_constant", False),
     "smooth shapes": _setting(dense_equations, "smooth_shapes", lambda *_: []),
     "shapes along the dynamics": _setting(DenseEquations, "_along_dynamics", lambda *_: []),
     "the shape of faint directions": _setting(DenseEquations, "_faint", lambda *_: []),
     "less trust in thin equations": _setting(dense_equations, "THIN", 1e-9),
     "the equations of returns": _setting(statistics, "SEVERAL_STEPS", 1e9),
     "the cost of dropping a prior": _setting(plug_in, "DISTRUST", 0.0),
-    "the noise that a prior expects": _setting(plug_in, "SURPRISES", 0.0),
     "letting a shape vanish": _setting(plug_in, "SPREAD_BELOW", plug_in.SPREAD_ABOVE),
 }
 NO_REFIT = _setting(refit, "REFITTED_UNITS", 0)
