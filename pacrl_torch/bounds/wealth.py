@@ -2,7 +2,7 @@
 
 For scores x ≥ f with mean at most m and a stake s > 0, Π(1 + s(x - f))/(1 + s(m - f)) is rarely
 large. The logarithm tames a rare huge score, so no cap has to be chosen: see
-docs/theory_compare.md.
+docs/theory.md.
 """
 
 import math

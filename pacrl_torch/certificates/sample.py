@@ -12,6 +12,7 @@ from ..bellman.windows import check_returns
 from ..data.clock import Clock
 from ..data.episodes import Episodes, find_episodes
 from ..data.hashing import hash_ids
+from ..data.probabilities import has_atoms
 from ..data.source import TransitionStream
 from ..data.splits import BLOCKS, blocks
 from ..data.transitions import Transitions
@@ -160,6 +161,24 @@ class Sample:
     def survey(self) -> Survey:
         """What the checks read of the ``logged`` data, and its fingerprint."""
         return take_survey(self.logged(), self.source)
+
+    @cached_property
+    def lossy(self) -> bool:
+        """Whether some steps are missing for want of a final observation: by their outcome."""
+        found = sum((e.lost_siblings.sum() for e in self.batches()), self.lost.new_zeros(()))
+        return bool(self.source.total(found)) or self.dropped or len(self.lost) > 0
+
+    @cached_property
+    def cut_evenly(self) -> bool:
+        """Whether every truncation looks like one time limit, and not like a step that was lost."""
+        longest = self.census.longest
+        early = ((~e.terminated & (e.lengths < longest)).sum() for e in self.batches())
+        return not self.source.total(sum(early, self.lost.new_zeros(()))) and not self.lossy
+
+    @cached_property
+    def atoms(self) -> bool:
+        """Whether some logged actions recur, so that they have no density."""
+        return has_atoms(self.states(of=lambda data: data.actions))
 
     def targets(self, horizon: int | None) -> Iterable[Targets]:
         """The first window of each of this process's episodes, a batch at a time."""

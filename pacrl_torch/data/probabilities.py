@@ -5,12 +5,18 @@ from torch import Tensor
 
 ROUNDING = 1e-6  # how far single precision may carry a probability above 1
 SUM_TOLERANCE = 0.02  # a file may hold three thirds as 0.33 each
+TWO_DECIMALS = 0.005  # how far rounding may have moved one probability
+ATOM_SHARE, ATOM_ROWS = 0.01, 4  # see `has_atoms`
 
 
 def check_probabilities(
     probabilities: Tensor, actions: Tensor | None, file_rows: Tensor | None = None
 ) -> Tensor:
-    """Return (n,) or (n, actions) float64 probabilities, or raise for the first impossible row."""
+    """Return (n,) or (n, actions) float64 probabilities, or raise for the first impossible row.
+
+    Rounding is undone where the numbers show it: rows are scaled to add up to 1, and a column
+    that is just under 1/k throughout is that of a uniform choice among k actions.
+    """
     if actions is None:
         raise ValueError("action_probabilities are given without actions. Give the actions too.")
 
@@ -57,7 +63,28 @@ def check_probabilities(
             "action_probabilities is {}, but the actions are discrete. Give a probability of at "
             "most 1, not a percentage or an inverse.",
         )
+    if table.ndim == 2:
+        return table / table.sum(1, keepdim=True)
+    if discrete and len(table) > 1 and (table == table[0]).all():
+        uniform = 1 / max(round(1 / float(table[0])), 2)
+        if 0 < uniform - table[0] <= TWO_DECIMALS:
+            return torch.full_like(table, uniform)
     return table
+
+
+def has_atoms(actions: Tensor) -> bool:
+    """Whether a coordinate of these actions takes some value too often to have a density.
+
+    Fine rounding repeats values too, but each seldom, and about as often as the next ones.
+    """
+    for column in actions.reshape(len(actions), -1).double().T:
+        values, counts = column.unique(return_counts=True)
+        padded = torch.nn.functional.pad(counts, (1, 1))
+        usual = ATOM_ROWS * (torch.maximum(padded[:-2], padded[2:]) + 1)
+        often = counts > ATOM_ROWS + usual.clamp(max=int(ATOM_SHARE * len(column)))
+        if often.any() or torch.equal(values, values.round()):
+            return True
+    return False
 
 
 def of_logged_actions(probabilities: Tensor, actions: Tensor) -> Tensor:

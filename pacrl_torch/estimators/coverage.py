@@ -14,20 +14,22 @@ from .table import Table
 
 RARE = 2  # rows of a pair that chance might as well have left out
 NAMED = 10
+MOST_SWEEPS = 1000
 PROBED = 512  # states at which features are checked
 
 
 class Gaps(NamedTuple):
-    """Discounted steps an episode that the logs lack.
+    """The steps that the logs lack.
 
     Attributes:
-        unseen: all of them.
-        systematic: those that bad luck does not explain. They get the worst case.
+        share: of the episodes, that take at least one.
+        systematic: the discounted number an episode that bad luck does not explain. They get the
+            worst case.
         noise: the error to expect from the others.
         lacking: as in `Support`.
     """
 
-    unseen: float
+    share: float
     systematic: float
     noise: float
     lacking: tuple[tuple[Any, Any, float], ...]
@@ -37,9 +39,7 @@ def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
     """``excluded`` is `uncovered_share`, and ``length`` the discounted steps of an episode."""
     equations = model.equations
     if isinstance(equations, Table):
-        found = _in_table(model, equations)
-        least = min(found.unseen, excluded * length)
-        return found._replace(systematic=max(found.systematic, least))
+        return _in_table(model, equations, excluded * length)
     assert isinstance(equations, Linear)
     wanted, logged = _novel(equations)
     unseen = max(float(wanted.sum()) - 2 * logged - 3 / PROBED, excluded) * length
@@ -53,10 +53,11 @@ def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
         for action in np.argsort(-wanted)[:NAMED]
         if wanted[action] > 0
     )
-    return Gaps(unseen, unseen, 0.0, lacking if unseen else ())
+    share = 1 - max(1 - unseen / length, 0.0) ** length
+    return Gaps(share, unseen, 0.0, lacking if unseen else ())
 
 
-def _in_table(model: Model, table: Table) -> Gaps:
+def _in_table(model: Model, table: Table, excluded: float) -> Gaps:
     """As Good and Turing argue, pairs that chance left out are like those that it rarely showed."""
     flow, counts = model.occupancy.clip(min=0), table.counts
     missing, rare = flow * (counts == 0), flow * (counts > 0) * (counts <= RARE)
@@ -78,7 +79,19 @@ def _in_table(model: Model, table: Table) -> Gaps:
         )
         for pair in worst
     )
-    return Gaps(unseen, unseen - lucky, noise, lacking)
+    systematic = max(unseen - lucky, min(unseen, excluded))
+    return Gaps(_leaving(table) if unseen else 0.0, systematic, noise, lacking)
+
+
+def _leaving(table: Table) -> float:
+    """The discounted chance that an episode of the policy reaches a pair that was never logged."""
+    chances = np.zeros(len(table.chances))
+    for _ in range(table.steps or MOST_SWEEPS):
+        later = table.regress(table.onward @ chances, early=True)
+        before, chances = chances, table.mix(np.where(table.counts == 0, 1.0, later))
+        if (chances - before).max() < 1e-6:
+            break
+    return float(np.clip(table.first @ chances, 0, 1))
 
 
 def _action(equations: Table | Linear, code: int) -> Any:

@@ -95,7 +95,7 @@ def estimate(
         fallback = replace(best, below=doubt, above=doubt)
     elif whole.remembers:
         fallback = replace(best, below=math.inf, above=math.inf)
-    support = Support(min(gaps.unseen, 1.0), whole.effective, gaps.lacking, markov)
+    support = Support(gaps.share, whole.effective * (1 - gaps.share), gaps.lacking, markov)
     span = _span(sample, whole)
     if whole.returns[0] == whole.returns[1]:  # no spread shows, so use the rule of three
         gaps = gaps._replace(systematic=gaps.systematic + 3 / max(whole.effective, 1))

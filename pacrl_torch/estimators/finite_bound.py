@@ -1,7 +1,7 @@
 """A certified value without logged probabilities, where Markov states recur.
 
 Robust dynamic programming bounds every action value, and weights that balance the logged flow
-then bound the policy's value more tightly. docs/theory_compare.md has the proofs. A state or an
+then bound the policy's value more tightly. docs/theory.md has the proofs. A state or an
 action that the logs lack gets the worst case, so the bounds hold whatever the states are.
 """
 

@@ -39,12 +39,15 @@ def previous(values: np.ndarray, episodes: Episodes, first: float) -> np.ndarray
 
 
 def has_ratios(sample: Sample, policy: Target | None) -> bool:
-    """Whether the logger's probabilities and the policy's are both known. None is the logger."""
+    """Whether the logger's probabilities and the policy's are known and of one kind.
+
+    A density cannot be divided by the mass of an action that recurs. None is the logger.
+    """
     if policy is None:
         return True
     if sample.example.data.logged_probabilities() is None:
         return False
-    return not isinstance(policy, ContinuousPolicy) or policy.random
+    return not isinstance(policy, ContinuousPolicy) or (policy.random and not sample.atoms)
 
 
 def ratios_of(episodes: Episodes, policy: Target | None) -> Ratios:
@@ -88,11 +91,14 @@ def uncovered_share(sample: Sample, policy: Target, table: Table | None) -> floa
     margin = DEVIATIONS * math.sqrt(spread)
     chance = DEVIATIONS * math.sqrt(max(scatter, USUAL * due))
     too_low = due - seen > max(TOLERANCE * count, chance)
-    if too_low or ratio - count > max(TOLERANCE * count, margin):
+    # Any excess compounds over an episode, so a small one passes only if lost steps may explain
+    # it. The square allows for low ratios that are too rare to show.
+    small = margin + DEVIATIONS**2 < ratio - count and sample.cut_evenly
+    if too_low or small or ratio - count > max(TOLERANCE * count, margin):
         raise ValueError(
-            f"The policy's probabilities over action_probabilities average {ratio / count:.3g}, "
+            f"The policy's probabilities over action_probabilities average {ratio / count:.4g}, "
             "where they should average 1. Give the probability with which the logging policy "
-            "chose each row's own action, or leave action_probabilities out."
+            "chose each row's own action, unrounded, or leave action_probabilities out."
         )
     if rows is not None and rows.ndim == 2:
         return excluded / count

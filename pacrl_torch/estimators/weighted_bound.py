@@ -1,6 +1,6 @@
 """Certified values and gains from logged probabilities, for any states.
 
-docs/theory_compare.md has the proofs. Returns are shares of their range, and an upper bound is a
+docs/theory.md has the proofs. Returns are shares of their range, and an upper bound is a
 lower bound on the share that is missing.
 """
 
@@ -25,13 +25,15 @@ def weighted_bounds(
     policies: Sequence[Target | None],
     model: Model | None,
     *,
+    trusted: bool,
     delta: float,
     seed: int,
 ) -> tuple[float, float]:
     """Bounds on the first policy's value, or on its gain over the second, as shares of the range.
 
     ``parts`` are a pilot and the rest, which holds the later blocks. ``model`` is of the first
-    policy and has seen only the pilot; it needs the logger's probability of every action.
+    policy and has seen only the pilot; it needs the logger's probability of every action. Its
+    scores need logs that lost no step: unless ``trusted``, the bounds hold the plain ones too.
     """
     units, least = sum(part.census.units for part in parts), 1.0 - len(policies)
     budget = min(max(math.sqrt(units) / 8, 1.0), 500.0)
@@ -48,7 +50,12 @@ def weighted_bounds(
     lost = host(blocks(torch.cat([part.lost for part in parts]), seed))
     counts += histogram(np.full(len(lost), least), lost, BLOCKS)
     floors = [least, least - budget][: counts.shape[1]]
-    low, missing = (lower_mean(side, floors, delta / 2, least) for side in counts)
+    # The data decides ``trusted``, so the plain bound in place of the other would cost δ twice.
+    choices = {len(floors)} if trusted else {1, len(floors)}
+    low, missing = (
+        min(lower_mean(side[:count], floors[:count], delta / 2, least) for count in choices)
+        for side in counts
+    )
     return low, 1 + least - missing
 
 
@@ -121,7 +128,6 @@ def controlled(
     data = episodes.data
     assert data.action_probabilities is not None and data.actions is not None
     logger = host(data.action_probabilities)
-    logger = logger / logger.sum(1, keepdims=True)
     wanted = ratios.before[:, None] * host(policy(data.observations)) * to_come
     stakes = np.minimum(wanted / logger.clip(min=1e-100), budget / 2) * (logger > 0)
     mean = (logger * stakes).sum(1)

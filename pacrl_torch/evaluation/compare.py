@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -199,6 +199,15 @@ def compare(
     return Comparison(verdicts, asked.delta)
 
 
+def _trust(baseline: Judged) -> str:
+    """What a certified gain assumes of its baseline."""
+    limits = baseline.logs.sample.declared.bounded
+    bounded = f"return after any action is in [{limits.low:g}, {limits.high:g}]"
+    if baseline.policy is None:
+        return f"the logging policy's {bounded}"
+    return f"the baseline was fixed without these data, and its {bounded}"
+
+
 def _verdict(
     names: tuple[str, str],
     judged: Judged,
@@ -212,7 +221,8 @@ def _verdict(
     certified = None
     if reason is None:
         proved = judged.gain_bounds(rival, delta)
-        certified, needs, reason = proved.bounds, logs.assumptions(proved), proved.reason
+        certified, reason = proved.bounds, proved.reason
+        needs = logs.assumptions(replace(proved, assumptions=(*proved.assumptions, _trust(rival))))
         if certified[0] > certified[1]:
             certified, needs, reason = None, (), CROSSED
 

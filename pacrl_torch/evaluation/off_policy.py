@@ -27,8 +27,15 @@ PILOT_BLOCKS = 16  # a quarter of the units fits what the others are certified w
 WEIGHTED_SHARE = 0.7  # of δ, where logged probabilities allow both kinds of bound
 
 LOGGED = (
-    "action_probabilities are those with which the logger chose, and nothing unlogged drove both "
-    "an action and its outcome"
+    "action_probabilities are those with which the logger chose, unrounded, and nothing unlogged "
+    "drove both an action and its outcome"
+)
+DENSITIES = "action_probabilities are densities: no single action had a probability above 0"
+NO_STEP_LOST = "whether a step was logged did not depend on its action or outcome"
+ATOMS = (
+    "the logged actions repeat some values, as numbered, clipped or coarsely rounded ones do, so "
+    "their probabilities cannot be compared with a density. Log each action as it was drawn, or "
+    "number the actions and let the policy give their probabilities"
 )
 FINITE = (
     "the states are finite and Markov: given a state and an action, the reward and the next state "
@@ -75,13 +82,6 @@ class Logs:
         """A pilot and the rest."""
         return folds(self.sample, seed=self.seed, pilot=PILOT_BLOCKS)
 
-    @cached_property
-    def lossy(self) -> bool:
-        """Whether some steps are missing for want of a final observation: by their outcome."""
-        sample = self.sample
-        found = sum((e.lost_siblings.sum() for e in sample.batches()), sample.lost.new_zeros(()))
-        return bool(sample.source.total(found)) or sample.dropped or len(sample.lost) > 0
-
     def approximate(self, scores: Sequence[Scores], delta: float, *, gain: bool) -> Interval:
         """The shortest interval that holds those of all the scores, within the range."""
         limits, ends = self.sample.declared.limits, [each.interval(delta) for each in scores]
@@ -103,7 +103,7 @@ class Logs:
             fixed="the features",
             steps=None,
         )
-        return (*proved.assumptions, *listed[1:])  # the first is about Markov states
+        return (*dict.fromkeys(proved.assumptions), *listed[1:])  # less "Markov states"
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,7 @@ class Judged:
             return Proved((0.0, 0.0), ())
         paired = self._weighable and baseline._weighable
         if paired:
-            found.append(
-                Proved(self._weighted([baseline.policy], delta * WEIGHTED_SHARE), (LOGGED,))
-            )
+            found.append(self._weighted([baseline.policy], delta * WEIGHTED_SHARE))
             delta *= 1 - WEIGHTED_SHARE
         if not paired or self._obstacle is None:
             mine = self._finite(delta * 0.7) if paired else self._shares(delta * 0.7)
@@ -154,7 +152,7 @@ class Judged:
             return "the observations do not look like Markov states"
         if sample.first.data.cluster_ids is not None:
             return "the episodes of a cluster may depend on one another"
-        if self.logs.lossy:
+        if sample.lossy:
             return "the logs lack some final observations"
         return None
 
@@ -163,22 +161,31 @@ class Judged:
         if self.logs.sample.declared.bounded.width == 0:
             return Proved((0.0, 1.0), ())
         if self.policy is None:
-            return Proved(self._weighted([], delta), ())
+            return self._weighted([], delta)
         if not self._weighable:
             return self._finite(delta)
-        weighted = Proved(self._weighted([], delta * WEIGHTED_SHARE), (LOGGED,))
+        weighted = self._weighted([], delta * WEIGHTED_SHARE)
         return _intersect([weighted, self._finite(delta * (1 - WEIGHTED_SHARE))])
 
-    def _weighted(self, baselines: Sequence[Target | None], delta: float) -> Interval:
+    def _weighted(self, baselines: Sequence[Target | None], delta: float) -> Proved:
         logs, policies = self.logs, [self.policy, *baselines]
-        return weighted_bounds(logs.parts, policies, self._control, delta=delta, seed=logs.seed)
+        trusted = self._control is not None and logs.sample.cut_evenly
+        bounds = weighted_bounds(
+            logs.parts, policies, self._control, trusted=trusted, delta=delta, seed=logs.seed
+        )
+        needs = {
+            LOGGED: self.policy is not None,
+            DENSITIES: any(isinstance(policy, ContinuousPolicy) for policy in policies),
+            NO_STEP_LOST: trusted,
+        }
+        return Proved(bounds, tuple(line for line, needed in needs.items() if needed))
 
     @cached_property
     def _control(self) -> Model | None:
-        """A model of the pilot, if the logs say how likely every action was and lost no step."""
+        """A model of the pilot, if the logs say how likely every action was."""
         sample, pilot = self.logs.sample, self.logs.parts[0]
         rows = sample.example.data.action_probabilities
-        if self.policy is None or rows is None or rows.ndim == 1 or self.logs.lossy:
+        if self.policy is None or rows is None or rows.ndim == 1:
             return None
         return Model.fit(pilot, self.policy, self.logs.features) if pilot.census.rows else None
 
@@ -188,7 +195,8 @@ class Judged:
                 f"{self._obstacle}, so a policy's value needs action_probabilities in the data "
                 "and, for continuous actions, a policy that returns a distribution"
             )
-            return Proved((0.0, 1.0), (), reason)
+            dense = isinstance(self.policy, ContinuousPolicy) and self.policy.random
+            return Proved((0.0, 1.0), (), ATOMS if dense and self.logs.sample.atoms else reason)
         table = self.estimates.model.equations
         assert isinstance(table, Table) and isinstance(self.policy, TargetPolicy)
         if table.steps is not None:

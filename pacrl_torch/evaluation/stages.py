@@ -10,9 +10,11 @@ from torch import Tensor
 from ..certificates.held_out import PER_STEP, HeldOut, Outcome
 from ..certificates.sample import MOST_KEPT, Sample
 from ..features.base import FeatureMap
+from ..features.discrete import StateAction
 from ..losses.descent import Listener, along_lambda, descend
 from ..losses.pac_bayes import PACBayesLoss
 from ..losses.plug_in import PlugInLoss
+from ..models.gaussian import GaussianPosterior
 from ..models.prior import GaussianPrior, Posterior
 from ..models.value import LinearValue
 from .ingredients import Ingredients
@@ -47,6 +49,9 @@ class Stages:
     def fit(self, training: Sample, on_step: Listener | None, watched: HeldOut | None) -> Fit:
         """Descend the plug-in loss. ``watched`` only adds its bound to each report."""
         parts = self.ingredients
+        table = parts.tabulated(training)
+        if table is not None and on_step is None and not self._asks_for_weights(training):
+            return _table_fit(table)
         given, policy = parts.for_fold(training)
         loss = PlugInLoss(training, given, parts.priors, structure=self.structure, policy=policy)
         family = self.family
@@ -62,11 +67,16 @@ class Stages:
 
         descend(loss, posterior, on_step=on_step and report, **self.schedule)
         curve = along_lambda(loss, posterior) if on_step and parts.priors else None
-        function = parts.tabulated(training) or parts.function(features, posterior.mean)
+        function = table or parts.function(features, posterior.mean)
         mean = posterior.mean if features is given else loss.without_constant(posterior.mean)
         std = posterior.variance()[: given.size].sqrt().clamp(1e-100, 1e100)
         carried = GaussianPrior(mean, std=std, features=given)
         return Fit(features, posterior, function, carried, loss.prior_weights.detach(), curve)
+
+    def _asks_for_weights(self, training: Sample) -> bool:
+        """Whether the posterior is to have a form that a table's own entries cannot give."""
+        options = (self.ingredients.features, training.clock, self.structure, self.family)
+        return options != (None, None, "auto", "diagonal")
 
     def test(self, fit: Fit, held: HeldOut, on_step: Listener | None) -> Outcome:
         """Descend the proved bound on held-out units, with the fit as the prior.
@@ -82,6 +92,14 @@ class Stages:
         posterior = loss.posterior("full" if self.family == "full" else "diagonal")
         descend(loss, posterior, on_step=on_step, **self.schedule)
         return loss.outcome(posterior)
+
+
+def _table_fit(table: LinearValue) -> Fit:
+    """A table of action values needs no descent. As a prior it has the spread of its entries."""
+    features = StateAction(table.features, table.weights.shape[1])
+    mean = table.weights.T.flatten()
+    carried = GaussianPrior(mean, std=float(mean.std(correction=0)) or 1.0, features=features)
+    return Fit(features, GaussianPosterior(carried), table, carried, mean[:0], None)
 
 
 def pooled_posterior(fits: Sequence[Fit]) -> GaussianPrior:

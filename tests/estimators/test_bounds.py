@@ -1,4 +1,4 @@
-"""Each step of the proofs in docs/theory_compare.md, against exact sums."""
+"""Each step of the proofs in docs/theory.md, against exact sums."""
 
 from itertools import product
 
