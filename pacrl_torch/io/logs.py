@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from ..data.episodes import Delimited
 from ..data.transitions import Transitions
 from ..data.vocabulary import Vocabulary
 
@@ -93,7 +94,7 @@ class Report:
             yield f"Only the logging policy can be evaluated. {self.unusable_probabilities}"
 
 
-class Logs(Transitions):
+class Logs(Delimited):
     """`Transitions` that `load` read, with a `report` and the codes of text-valued actions."""
 
     def __init__(
