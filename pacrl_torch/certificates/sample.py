@@ -12,6 +12,7 @@ from ..bellman.windows import check_returns
 from ..data.clock import Clock
 from ..data.episodes import Episodes, end_at, find_episodes
 from ..data.hashing import hash_ids
+from ..data.probabilities import has_atoms
 from ..data.source import TransitionStream
 from ..data.splits import BLOCKS, blocks
 from ..data.transitions import Transitions
@@ -161,6 +162,24 @@ class Sample:
         """What the checks read of the ``logged`` data, and its fingerprint."""
         return take_survey(self.logged(), self.source)
 
+    @cached_property
+    def lossy(self) -> bool:
+        """Whether some steps are missing for want of a final observation: by their outcome."""
+        found = sum((e.lost_siblings.sum() for e in self.batches()), self.lost.new_zeros(()))
+        return bool(self.source.total(found)) or self.dropped or len(self.lost) > 0
+
+    @cached_property
+    def cut_evenly(self) -> bool:
+        """Whether every truncation looks like one time limit, and not like a step that was lost."""
+        longest = self.census.longest
+        early = ((~e.terminated & (e.lengths < longest)).sum() for e in self.batches())
+        return not self.source.total(sum(early, self.lost.new_zeros(()))) and not self.lossy
+
+    @cached_property
+    def atoms(self) -> bool:
+        """Whether some logged actions recur, so that they have no density."""
+        return has_atoms(self.states(of=lambda data: data.actions))
+
     def targets(self, horizon: int | None) -> Iterable[Targets]:
         """The first window of each of this process's episodes, a batch at a time."""
         found = (Targets.of(episodes, self.declared, horizon) for episodes in self.units())
@@ -180,14 +199,19 @@ class Sample:
         """Whether `kept` has each of these units."""
         return hash_ids(units, 1) % max(self.census.units, 1) < MOST_KEPT
 
-    def states(self, *, entries: int = SAMPLE_ENTRIES) -> Tensor:
-        """Some of the visited states, the same however the data is batched."""
-        kept = self.example.data.observations[:0]
-        keys, room = self.lost[:0], max(entries // kept.shape[1:].numel(), 256)
+    def states(
+        self,
+        *,
+        entries: int = SAMPLE_ENTRIES,
+        of: Callable[[Transitions], Any] = lambda data: data.observations,
+    ) -> Tensor:
+        """Some of the visited states, or of other rows, the same however the data is batched."""
+        kept, width = of(self.example.data)[:0], self.example.data.observations[0].numel()
+        keys, room = self.lost[:0], max(entries // width, 256)
         for episodes in self.batches():
             fresh = hash_ids(episodes.units[episodes.owner], episodes.steps)
             keys, order = torch.cat([keys, fresh]).sort(stable=True)
-            keys, kept = keys[:room], torch.cat([kept, episodes.data.observations])[order[:room]]
+            keys, kept = keys[:room], torch.cat([kept, of(episodes.data)])[order[:room]]
         return self.source.gather(kept)[self.source.gather(keys).argsort(stable=True)[:room]]
 
     def mean_at_first_states(self, function: Callable[[Tensor], Tensor]) -> float:

@@ -33,7 +33,7 @@ class Delimited(Transitions):
         self, field: Callable[[str], Tensor], names: Sequence[str] = FIELDS + ANNOTATIONS
     ) -> Transitions:
         mapped = super()._map(field, names)
-        annotated = self.closed is not None and names != FIELDS
+        annotated = self.closed is not None and set(ANNOTATIONS) <= set(names)
         return Delimited(mapped, field("closed")) if annotated else mapped
 
 

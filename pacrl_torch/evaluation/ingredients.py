@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..certificates.sample import Sample
 from ..data.checks import check_actions
+from ..estimators.estimate import checked_model
+from ..estimators.table import recurs
 from ..features.base import FeatureMap, as_features, call_on, frozen
-from ..features.discrete import StateAction
+from ..features.discrete import OneHot, StateAction
 from ..features.renamed import SAME_NAMES, choose_by_name
 from ..features.timed import with_clock
-from ..models.policy import TargetPolicy, count_actions
+from ..models.policy import Target, TargetPolicy, continuous_policy, count_actions
 from ..models.prior import GaussianPrior, by_name, copy_prior
 from ..models.value import LinearValue
 
@@ -46,15 +48,24 @@ class Ingredients:
             if policy is not None and self.priors and self._actions is None:
                 self._actions = max(self.priors[0].size // self._features.size, 1)
         self.policy: TargetPolicy | None = None
+        self.target: Target | None = None  # the same, or one of continuous actions
         if policy is not None:
-            data = sample.first.data
+            self._policy, data = frozen(policy, sample.probe, "policy"), sample.first.data
             assert data.actions is not None
-            check_actions(data.actions)
+            if data.action_probabilities is not None and data.action_probabilities.ndim == 2:
+                self._actions = self._actions or data.action_probabilities.shape[1]
+            self.target = continuous_policy(self._policy, sample.probe, data.actions, sample.clock)
             codings = {each.action_vocabulary for each in self.priors} | {data.action_vocabulary}
             if len(codings - {None}) > 1:
                 raise ValueError(f"A prior and the data name different actions. {SAME_NAMES}")
-            self._policy = frozen(policy, sample.probe, "policy")
-            self.policy = self.policy_on(sample)
+            if self.target is None:
+                check_actions(data.actions)
+                self.policy = self.target = self.policy_on(sample)
+
+    @property
+    def features(self) -> FeatureMap | None:
+        """The features of states that the user gave, if any."""
+        return self._features
 
     def policy_on(self, training: Sample) -> TargetPolicy:
         """The target policy, over the actions that this fold shows or that the user declared."""
@@ -92,6 +103,19 @@ class Ingredients:
         known = mean.view(features.actions, -1).T
         unmet = known.mean(1, keepdim=True).expand(-1, self.policy.actions - features.actions)
         return LinearValue(features.features, torch.cat([known, unmet], 1), limits)
+
+    def tabulated(self, training: Sample) -> LinearValue | None:
+        """A target policy's action values as a table, unless a prior or features say more.
+
+        A fit that shrinks all weights alike gives a rare action the average value of all states.
+        """
+        features, limits = self._features, training.declared.limits
+        if self.policy is None or self.priors or not isinstance(features, OneHot | None):
+            return None
+        if not training.census.rows or not recurs(training.untimed(training.states())):
+            return None
+        found = checked_model(training, [training], self.policy, None)[0].tabulated()
+        return None if found is None else LinearValue(*found, limits)
 
     def _fixed(self, features: Function) -> FeatureMap:
         sample = self._sample
