@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..certificates.certificate import Certificate
 from ..certificates.certifier import certificate, refusal
 from ..certificates.declarations import Declarations
 from ..certificates.held_out import HeldOut, Outcome
 from ..certificates.result import Result, consulted_results, result_of
 from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
+from ..data.fingerprint import Fingerprint
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..losses.descent import Listener, OptimizerFactory
@@ -113,25 +115,38 @@ def evaluate(
         ingredients = Ingredients(sample, features, prior, policy)
     used = fingerprints_of(sources, features, policy, *ingredients.priors)
     schedule = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "seed": seed}
-    stages, fixed = Stages(ingredients, structure, posterior, schedule), "the features, the prior"
+    stages = Stages(ingredients, structure, posterior, schedule)
+    refused, target = refusal(sample, halves, used, ingredients.policy), ingredients.target
+    seen = (*used, sample.survey.fingerprint)
+    if target is None or asked.forgetting_time is not None:
+        if target is not ingredients.policy:
+            raise ValueError(f"{asked.memory[0]} needs discrete actions. Leave it out.")
+        return _cross_fit(sample, halves, stages, refused, on_step, seen)
+    judged = Logs(sample, halves, ingredients.features, seed).judge(target)
+    if ingredients.policy is None:
+        result = continuous_result(judged, refused, fingerprints=seen)
+        return with_target(result, judged, estimator, certified=refused is None)
+    result = _cross_fit(sample, halves, stages, refused, on_step, seen)
+    return with_target(result, judged, estimator, certified=bool(result.certificate.assumptions))
+
+
+def _cross_fit(
+    sample: Sample,
+    halves: Sequence[Sample],
+    stages: Stages,
+    stated: Certificate | None,
+    on_step: Listener | None,
+    fingerprints: Sequence[Fingerprint],
+) -> Result:
+    """Both stages on each fold. ``stated`` is a refusal, if no certificate may be given."""
 
     def listener(fold: int) -> Listener | None:
         return on_step and (lambda scalars: on_step({"fold": fold, **scalars}))
 
     function: ValueFunction
-    stated, outcomes = refusal(sample, halves, used, ingredients.policy), []
-    target, refused, seen = ingredients.target, stated, (*used, sample.survey.fingerprint)
-    judged = None
-    if target is not None and asked.forgetting_time is None:
-        judged = Logs(sample, halves, ingredients.features, seed).judge(target)
-    elif target is not ingredients.policy:
-        raise ValueError(f"{asked.memory[0]} needs discrete actions. Leave it out.")
-    if judged is not None and ingredients.policy is None:
-        result = continuous_result(judged, refused, fingerprints=seen)
-        return with_target(result, judged, estimator, certified=refused is None)
+    fits, outcomes, fixed = [], [], "the features, the prior"
     tests = [] if stated else [HeldOut(halves[1], halves[0]), HeldOut(halves[0], halves[1])]
     if stated is None and _enough_units(halves):
-        fits = []
         for fold, held in enumerate(tests):
             fits.append(stages.fit(halves[fold], listener(fold), held))
             outcomes.append(stages.test(fits[fold], held, listener(fold)))
@@ -148,19 +163,16 @@ def evaluate(
     if on_step is not None and final is not None:
         kl = sum(outcome.causes[2] for outcome in outcomes)
         on_step({"fold": max(len(outcomes) - 1, 0), "bound/total": final, "bound/kl": kl})
-    result = result_of(
+    return result_of(
         sample,
         function,
         stated,
         prior_weights=torch.stack([fit.prior_weights for fit in fits]).mean(0).tolist(),
         posterior=pooled_posterior(fits),
-        policy=ingredients.policy,
+        policy=stages.ingredients.policy,
         lambda_curve=curve,
-        fingerprints=seen,
+        fingerprints=fingerprints,
     )
-    if judged is None:
-        return result
-    return with_target(result, judged, estimator, certified=bool(stated.assumptions))
 
 
 def _enough_units(halves: Sequence[Sample]) -> bool:
