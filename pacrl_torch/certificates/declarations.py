@@ -168,9 +168,9 @@ class Declarations:
                 f"the task ends after {self.finite_horizon} steps, and each episode is logged "
                 "from its first"
             )
-            ends = [float(end) for end in self.tail(torch.tensor(self.finite_horizon - 1))]
-            if self.limits.rewards is not None and ends != [self.limits.low, self.limits.high]:
-                lines.append("every reward is in [{:g}, {:g}]".format(*self.limits.rewards))
+        # Tails before a horizon and single steps' residuals are bounded by the rewards' own range.
+        if self.limits.rewards and (self.finite_horizon or "bellman_residual" in self.deltas):
+            lines.append("every reward is in [{:g}, {:g}]".format(*self.limits.rewards))
         if paired:
             lines.append(
                 "a group's rollouts are independent given their first state, and their number "
