@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# Files are tested side by side, one process a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,8 @@ class Declarations:
                 "from its first"
             )
         # Tails before a horizon and single steps' residuals are bounded by the rewards' own range.
-        if self.limits.rewards and (self.finite_horizon or "bellman_residual" in self.deltas):
+        tails = (self.finite_horizon or 1) > 1
+        if self.limits.rewards and (tails or "bellman_residual" in self.deltas):
             lines.append("every reward is in [{:g}, {:g}]".format(*self.limits.rewards))
         if paired:
             lines.append(

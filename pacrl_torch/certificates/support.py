@@ -18,12 +18,14 @@ class Support(Saveable, name="support"):
         lacking: the (state, action, steps an episode) that the policy needs most and the logs
             lack. The state is None where states do not recur, and the action if it is continuous.
         markov: False if the logs show that the past tells more than the state does.
+        discounted: whether ``unseen`` and ``lacking`` count step t as γ^t, as the value does.
     """
 
     unseen: float
     effective_episodes: float
     lacking: tuple[tuple[Any, Any, float], ...] = ()
     markov: bool = True
+    discounted: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -43,7 +45,8 @@ class Support(Saveable, name="support"):
             for state, action, _ in self.lacking[:3]
         ]
         such = f", such as {', '.join(names)}" if names else ""
-        return f"about {self.unseen:.0%} of its episodes take a step that the logs lack{such}"
+        share = f"{self.unseen:.0%}" + " (discounted)" * self.discounted
+        return f"about {share} of its episodes take a step that the logs lack{such}"
 
     def __str__(self) -> str:
         parts = [f"The logs are worth about {self.effective_episodes:,.0f} episodes of the policy"]

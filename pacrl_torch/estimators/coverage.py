@@ -27,12 +27,14 @@ class Gaps(NamedTuple):
             worst case.
         noise: the error to expect from the others.
         lacking: as in `Support`.
+        assumed: the mean value that the model gives those steps, if it can tell.
     """
 
     share: float
     systematic: float
     noise: float
     lacking: tuple[tuple[Any, Any, float], ...]
+    assumed: float | None = None
 
 
 def gaps_of(model: Model, excluded: float, length: float) -> Gaps:
@@ -80,7 +82,8 @@ def _in_table(model: Model, table: Table, excluded: float) -> Gaps:
         for pair in worst
     )
     systematic = max(unseen - lucky, min(unseen, excluded))
-    return Gaps(_leaving(table) if unseen else 0.0, systematic, noise, lacking)
+    assumed = float(missing @ (model.rewards + model.later[0])) / unseen if unseen else None
+    return Gaps(_leaving(table) if unseen else 0.0, systematic, noise, lacking, assumed)
 
 
 def _leaving(table: Table) -> float:

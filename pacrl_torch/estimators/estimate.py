@@ -95,7 +95,8 @@ def estimate(
         fallback = replace(best, below=doubt, above=doubt)
     elif whole.remembers:
         fallback = replace(best, below=math.inf, above=math.inf)
-    support = Support(gaps.share, whole.effective * (1 - gaps.share), gaps.lacking, markov)
+    effective, discounted = whole.effective * (1 - gaps.share), sample.declared.gamma < 1
+    support = Support(gaps.share, effective, gaps.lacking, markov, discounted)
     span = _span(sample, whole)
     if whole.returns[0] == whole.returns[1]:  # no spread shows, so use the rule of three
         gaps = gaps._replace(systematic=gaps.systematic + 3 / max(whole.effective, 1))
@@ -253,7 +254,8 @@ def _widened(scores: Scores, gaps: Gaps, span: tuple[float, float]) -> Scores:
     """Give the worst case to the steps that the logs lack. If most episodes do, all is open."""
     if gaps.systematic > 0.5:
         return replace(scores, below=math.inf, above=math.inf)
-    below, above = (
-        gaps.systematic * max(x, 0) for x in (scores.value - span[0], span[1] - scores.value)
-    )
+    # A model credits those steps with its own guess, and importance weights with about the mean.
+    credits = span if gaps.assumed is None else (gaps.assumed, scores.value)
+    losses = (max(credits) - span[0], span[1] - min(credits))
+    below, above = (gaps.systematic * max(loss, 0) for loss in losses)
     return replace(scores, below=scores.below + below, above=scores.above + above)

@@ -151,3 +151,23 @@ def test_a_table_needs_no_descent_and_still_serves_as_a_prior(monkeypatch, tmp_p
     exact = world.replace(policy=np.tile([0.2, 0.8], (4, 1)), gamma=0.5).q_values
     assert later.lam > 0.5
     np.testing.assert_allclose(later.action_value(world.states), exact, atol=0.15)
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_an_unlogged_action_in_a_rich_state_is_not_credited_with_that_states_value(logged):
+    # A fifth of the episodes start in a state that pays 1, unless the unlogged action is taken.
+    random = np.random.default_rng(0)
+    rich = random.random(4000) < 0.2
+    actions = np.where(rich, 0, random.integers(2, size=4000))
+    data = pacrl.Transitions(
+        observations=rich.astype(int),
+        next_observations=rich.astype(int),
+        actions=actions,
+        rewards=np.where(rich, 1.0, 0.3 * actions),
+        terminations=np.ones(4000),
+        action_probabilities=np.where(rich, 1.0, 0.5) if logged else None,
+    )
+    target = {"new": lambda states: torch.ones(len(states))}
+    verdict = pacrl.compare(data, target, gamma=1, return_range=(0, 1))["new"]
+    assert verdict.interval[0] <= 0.8 * 0.15 - 0.2  # the gain if that action pays nothing
+    assert verdict.outcome == "cannot tell"
