@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import standard_deviations, weight_vector
+from .base import PrecisionForm, standard_deviations, weight_vector
 from .prior import GaussianPrior, Posterior
 from .unit_interval import UnitInterval
 
@@ -87,6 +87,20 @@ class LambdaPosterior(Posterior):
 
     def log_volume(self) -> Tensor:
         return -self._precision().log().sum() / 2
+
+    @torch.no_grad()
+    def start_at(self, target: PrecisionForm) -> None:
+        """If θ̂ and σ̂ are learnt, give them about the target's spread and exactly its mean."""
+        if not (self.empirical_mean.requires_grad and self.empirical_log_std.requires_grad):
+            return
+        precision = target.precision if target.precision.ndim == 1 else target.precision.diagonal()
+        wanted = precision if self.empirical_log_std.ndim else precision.mean()
+        self.empirical_log_std.copy_(-wanted.log() / 2)
+        odds = self.lam * self.prior_precision / wanted.to(self.prior_precision)
+        mean = target.mean.to(self.empirical_mean)
+        gap = mean - self.prior.mean
+        push = odds * gap if self.axes is None else self.axes @ (odds * (gap @ self.axes))
+        self.empirical_mean.copy_(mean + push)
 
     def _precision(self) -> Tensor:
         return self.lam * self.prior_precision + (-2 * self.empirical_log_std).exp()

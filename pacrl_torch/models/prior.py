@@ -167,7 +167,7 @@ class Posterior(Gaussian):
         return self.prior.divergence(self)
 
     def start_at(self, target: PrecisionForm) -> None:
-        """Move to the family's member with the least KL from ``target``, if a formula gives it."""
+        """Move to or near the member with the least KL from ``target``, if a formula gives it."""
 
 
 def copy_prior(prior: GaussianPrior) -> GaussianPrior:

@@ -99,3 +99,14 @@ def test_sparse_and_dense_matrices_give_one_fit(monkeypatch):
         pacrl.descend(loss, posterior := loss.posterior())
         means.append(posterior.mean)
     torch.testing.assert_close(*means, atol=0.003, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "prior", [PRIOR, pacrl.GaussianPrior(np.ones(6), covariance=np.eye(6) + 1)]
+)
+def test_the_papers_family_with_a_free_estimate_reaches_the_best_mean(prior):
+    free = pacrl.GaussianPosterior(prior)
+    family = pacrl.LambdaPosterior(prior, empirical_mean=np.arange(6) * 1e4, learn_empirical=True)
+    for posterior in (free, family):
+        pacrl.descend(build(prior), posterior, steps=30)
+    torch.testing.assert_close(family.mean, free.mean, atol=0.005, rtol=0)
