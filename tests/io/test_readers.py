@@ -7,6 +7,7 @@ import json
 import random
 import signal
 import threading
+import time
 from pathlib import Path
 
 import gymnasium
@@ -167,10 +168,13 @@ def test_a_damaged_index_cannot_hide_an_array_of_an_archive(tmp_path):
         pacrl.load(tmp_path / "a.npz")
 
 
-def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
+def test_ctrl_c_during_a_query_is_a_keyboard_interrupt(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    deadline = time.monotonic() + 20
     with pytest.raises(KeyboardInterrupt), connect() as database:
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-        while True:
+        while time.monotonic() < deadline:
             database.sql("SELECT count(DISTINCT i % 1000) FROM range(5000000) t(i)").fetchall()
 
 
