@@ -123,9 +123,11 @@ def test_a_baseline_made_from_the_same_data_is_not_certified():
     assert verdict.certified is None and "these same data" in verdict.reason
 
 
-@pytest.mark.parametrize("policy", [None, always(0.4, 0.6)])
-@pytest.mark.parametrize(("steps", "listed"), [(1, False), (3, True)])
-def test_a_reward_range_that_narrows_the_tail_is_listed(policy, steps, listed):
+@pytest.mark.parametrize(
+    ("policy", "steps", "listed"),
+    [(None, 1, False), (None, 3, True), (always(0.4, 0.6), 1, True), (always(0.4, 0.6), 3, True)],
+)
+def test_a_reward_range_that_bounds_a_tail_or_a_residual_is_listed(policy, steps, listed):
     data = random_mdp(4, first="uniform").sample(200, steps, seed=0)
     options = {"gamma": 1, "reward_range": (0, 1), "finite_horizon": steps, "steps": 1}
     stated = pacrl.evaluate(data, policy=policy, **options).certificate
