@@ -7,59 +7,45 @@ pays its KL divergence from a prior: see docs/theory.md.
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-STAKES = 96
-ROUNDS = 8
+STAKES = 1 / (1 + np.exp(np.linspace(9, -9, 96)))  # that a posterior may weigh, even in log-odds
 ROUNDING = 1e-9  # every bound is raised by this share, far above float64's error
+_MOST_ROUNDS = 8
+# -ln(1 - bz) is at most these multiples of z, z² and max(z, 0)³.
+_SERIES = np.stack([STAKES, STAKES**2 / 2, -np.log1p(-STAKES) - STAKES - STAKES**2 / 2])
 
 
 def powers(losses: Tensor, rise: Tensor | None = None, swing: Tensor | None = None) -> Tensor:
-    """(units, 4) 1, z, z² and max(z, 0)³: their sums are all that a bet needs to know.
+    """(units, 1 + 3·kinds) 1, then z, z² and max(z, 0)³ for each kind of (kinds, units) losses.
 
-    For a random loss of at most min(z + D, 1), with z ≥ -1, pass ``rise`` ≥ E D and
-    ``swing``² ≥ E D². The columns then bound the mean of `wealth_lost`.
+    Their sums are all that a bet needs to know. For a random loss of at most min(z + D, 1), with
+    z ≥ -1, pass ``rise`` ≥ E D and ``swing``² ≥ E D². The sums then bound its mean `wealth_lost`.
     """
     above = losses.clamp(min=0)
-    columns = [losses, losses.square(), above.square() * above]
-    if rise is not None and swing is not None:
-        second = swing.square()
-        columns[0] = losses + rise
-        columns[1] = columns[1] + 2 * losses * rise + second
-        columns[2] = columns[2] + 3 * above.square() * rise + (2 * above + 1) * second
-    return torch.stack([torch.ones_like(losses), *columns]).T
+    if rise is None or swing is None:
+        columns = [losses, losses.square(), above**3]
+    else:
+        mean, second = losses + rise, swing.square()
+        third = above.square() * (above + 3 * rise) + (2 * above + 1) * second
+        columns = [mean, losses * (mean + rise) + second, third]
+    rows = torch.stack(columns, -2).flatten(0, -2)
+    return torch.cat([torch.ones_like(rows[:1]), rows]).T
 
 
-def join_powers(kinds: Sequence[Tensor]) -> Tensor:
-    """(units, 1 + 3·kinds) the `powers` of several kinds of loss, with one column of 1s."""
-    return torch.cat([kinds[0], *(kind[:, 1:] for kind in kinds[1:])], 1)
-
-
-@cache
-def stake_ladder(device: torch.device) -> Tensor:
-    """The stakes that a posterior may weigh, evenly spaced in log-odds."""
-    with torch.inference_mode(False):  # the result is kept, and later serves gradients
-        return torch.linspace(-9, 9, STAKES, dtype=torch.float64, device=device).sigmoid()
-
-
-def wealth_lost(sums: Tensor, stakes: Tensor) -> Tensor:
+def wealth_lost(sums: Tensor) -> np.ndarray:
     """(kinds, stakes) an upper bound on Σ -ln(1 - bz), from the sums of `powers`."""
-    second = stakes.square() / 2
-    return sums[1:].view(-1, 3) @ torch.stack(
-        [stakes, second, -(-stakes).log1p() - stakes - second]
-    )
+    return sums.numpy(force=True)[1:].reshape(-1, 3) @ _SERIES
 
 
 def best_bound(sums: Tensor, confidence: float, leverages: Sequence[float] = (1.0,)) -> float:
     """The bound that the best single stake would give. It serves to plan, and proves nothing."""
-    stakes = stake_ladder(sums.device)
-    cost = (wealth_lost(sums, stakes) + confidence) / sums[0]
-    return float((-(-cost).expm1() / _rates(stakes, leverages)).min())
+    cost = (wealth_lost(sums) + confidence) / float(sums[0])
+    return float((-np.expm1(-cost) / _rates(leverages)).min())
 
 
 def stake_prior(
@@ -69,12 +55,11 @@ def stake_prior(
 
     A choice is the less likely the more nats it would have wasted on ``units`` such losses.
     """
-    stakes = stake_ladder(sums.device)
-    rates = _rates(stakes, leverages)
-    cost = wealth_lost(sums * units / sums[0].clamp(min=1), stakes) + confidence
-    wasted = (cost - rates * (cost / rates).min()).clamp(min=0)
-    kinds = (-4 * wasted.amin(1, keepdim=True).log1p()).log_softmax(0)
-    return kinds + (-3 * (wasted / 1.5).log1p()).log_softmax(1)
+    rates = _rates(leverages)
+    cost = wealth_lost(sums) * units / max(float(sums[0]), 1) + confidence
+    wasted = np.maximum(cost - rates * (cost / rates).min(), 0)
+    kinds, stakes = (1 + wasted.min(1, keepdims=True)) ** -4, (1 + wasted / 1.5) ** -3
+    return torch.from_numpy(np.log(kinds / kinds.sum() * stakes / stakes.sum(1, keepdims=True)))
 
 
 class Bet(NamedTuple):
@@ -83,10 +68,10 @@ class Bet(NamedTuple):
     ``stake``, ``rate`` and ``loss`` are the posterior's means of b, of b/κ and of b·Σz.
     """
 
-    units: Tensor
+    units: float
     cost: Tensor
-    stake: Tensor
-    rate: Tensor
+    stake: float
+    rate: float
     loss: Tensor
 
     def bound(self, drift: float = 0.0) -> Tensor:
@@ -101,11 +86,12 @@ class Bet(NamedTuple):
     @staticmethod
     def pooled(bets: Sequence["Bet"]) -> "Bet":
         """The bet on the folds' average, in which each weighs as its ``units`` times ``rate``."""
-        units, cost, stake, rate, loss = torch.stack([torch.stack(bet) for bet in bets]).T
-        shares = units / units.sum()
-        return Bet(units.sum(), cost.sum(), shares @ stake, shares @ rate, loss.sum())
+        units, cost, stake, rate, loss = zip(*bets, strict=True)
+        stake, rate = np.average([stake, rate], 1, units).tolist()
+        return Bet(sum(units), sum(cost), stake, rate, sum(loss))
 
 
+@np.errstate(invalid="ignore")  # weights that have diverged are reported by a cost of NaN
 def place_bet(
     sums: Tensor, prior: Tensor | None, nats: Tensor | float, leverages: Sequence[float] = (1.0,)
 ) -> Bet:
@@ -114,42 +100,42 @@ def place_bet(
     The bound holds for any posterior, and at the best one its gradient may treat it as constant.
 
     Args:
-        sums: of `powers`, or of `join_powers`.
+        sums: of `powers`.
         prior: (kinds, stakes) log-probabilities; uniform if None.
         nats: ln(1/δ) plus the KL over the weights.
         leverages: for each kind, κ: the claim is at most κ times its mean loss.
     """
-    stakes, units = stake_ladder(sums.device), sums[0].detach()
-    lost, rates = wealth_lost(sums, stakes), _rates(stakes, leverages)
-    prior = torch.full_like(lost, -math.log(lost.numel())) if prior is None else prior
-    costs = (lost - prior + nats).numpy(force=True).ravel()
-    logs = lost.new_tensor(_best_posterior(costs, rates.numpy(force=True).ravel(), float(units)))
-    logs = logs.view_as(lost)
-    weights = logs.exp()
-    staked = weights @ stakes
-    cost = (weights * (lost + logs - prior)).sum() + nats
-    return Bet(units, cost, staked.sum(), (weights * rates).sum(), staked @ sums[1::3])
+    lost, rates, units = wealth_lost(sums), _rates(leverages), sums[0].item()
+    before = -math.log(lost.size) if prior is None else prior.numpy(force=True)
+    costs = lost - before + (nats.item() if isinstance(nats, Tensor) else nats)
+    logs = _best_posterior(costs.ravel(), rates.ravel(), units).reshape(lost.shape)
+    weights = np.exp(logs)
+    slopes = weights @ _SERIES.T  # of the cost in the sums
+    cost = sums[1:] @ sums.new_tensor(slopes.ravel()) + (nats + np.vdot(weights, logs - before))
+    loss = sums[1::3] @ sums.new_tensor(slopes[:, 0])
+    return Bet(units, cost, float(slopes[:, 0].sum()), float(np.vdot(weights, rates)), loss)
 
 
-@np.errstate(invalid="ignore")  # a posterior that has diverged is reported by its NaN
 def _best_posterior(costs: np.ndarray, rates: np.ndarray, units: float) -> np.ndarray:
     """Log-probabilities: minus each choice's cost, plus what its rate is worth at the bound.
 
     That worth depends on the posterior, so this is a fixed point, which a few rounds reach.
     """
     each = costs / units
-    shares = -np.expm1(-each.clip(max=1)) + (each - 1).clip(min=0) / math.e
+    shares = -np.expm1(-np.minimum(each, 1)) + np.maximum(each - 1, 0) / math.e
     best = (shares / rates).argmin()
-    cost, rate = float(each[best]), float(rates[best])
-    for _ in range(ROUNDS):
-        worth = units / rate * (math.expm1(cost) if cost < 1 else cost + math.e - 2)
+    cost, rate, worth = float(each[best]), float(rates[best]), math.inf
+    for _ in range(_MOST_ROUNDS):
+        earlier, worth = worth, units / rate * (math.expm1(cost) if cost < 1 else cost + math.e - 2)
         logs = worth * rates - costs
         logs -= logs.max()
         logs -= math.log(np.exp(logs).sum())
+        if math.isclose(worth, earlier, rel_tol=1e-6):
+            break
         weights = np.exp(logs)
         cost, rate = float(weights @ (costs + logs)) / units, float(weights @ rates)
     return logs
 
 
-def _rates(stakes: Tensor, leverages: Sequence[float]) -> Tensor:
-    return stakes / stakes.new_tensor(leverages)[:, None]
+def _rates(leverages: Sequence[float]) -> np.ndarray:
+    return STAKES / np.array(leverages)[:, None]

@@ -63,20 +63,19 @@ def _refuted(blocks: np.ndarray, means: np.ndarray, nats: float) -> np.ndarray:
     widest = means * (1 - means)
     variances = (squares - 2 * total * means + before * means**2 + 2 * widest) / (before + 2)
     still_to_come = np.minimum(variances, widest) * (blocks[:, 0].sum() - before)
-    missing, boldest = np.full_like(means, nats), BOLDEST / means
-    for variance, (scores, counts) in zip(still_to_come, map(_worst_scores, blocks), strict=True):
-        stakes = np.minimum(0.9 * np.sqrt(2 * missing.clip(min=0) / variance), boldest)
+    eagerness, boldest = 2 * 0.9**2 / still_to_come, BOLDEST / means
+    missing = np.full_like(means, nats)
+    for eager, scores, counts in zip(eagerness, *_worst_scores(blocks), strict=True):
+        stakes = np.minimum(np.sqrt(np.maximum(missing, 0) * eager), boldest)
         missing -= counts @ np.log1p(stakes * (scores[:, None] - means))
     return missing <= 0
 
 
-def _worst_scores(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two scores and their counts, which win no more than any with the block's statistics."""
-    count, total, squares, least = block.tolist()
-    above = total / count - least
-    variance = squares / count - (total / count) ** 2
-    if above < 1e-12 or variance <= 0:
-        return np.array([least, total / count]), np.array([0.0, count])
-    other = min(total / count + variance / above, 1.0)
-    share = above / (other - least)
-    return np.array([least, other]), count * np.array([1 - share, share])
+def _worst_scores(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(blocks, 2) two scores and their counts, which win no more than any with these statistics."""
+    count, total, squares, least = blocks.T
+    mean = total / count
+    above, variance = np.maximum(mean - least, 1e-12), np.maximum(squares / count - mean**2, 0)
+    reach = np.minimum(variance / above, 1 - mean)
+    share = np.where(above > 1e-12, above / (above + reach), 0)
+    return np.stack([least, mean + reach], 1), count[:, None] * np.stack([1 - share, share], 1)

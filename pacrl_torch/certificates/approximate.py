@@ -1,16 +1,9 @@
 """An estimate with each unit's influence on it, and the approximate interval that follows."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-
-from ..data.hashing import hash_ids
-from ..data.splits import FEWEST_STRETCHES
-from .sample import MOST_KEPT, Sample
 
 Interval = tuple[float, float]
 
@@ -83,50 +76,3 @@ def narrowed(value: float, interval: Interval, bounds: Interval | None) -> tuple
     if bounds is not None and (interval[1] < bounds[0] or bounds[1] < interval[0]):
         low, high = bounds
     return within(value, (low, high)), (low, high)
-
-
-def logged_interval(
-    sample: Sample, function: Callable[[Tensor], Tensor], estimate: float
-) -> Interval:
-    """An approximate interval for the logging policy's value; ``estimate`` is the mean of V.
-
-    A unit's score is V at its first state, plus the error of V against the logged return and V at
-    the end. Where logs stop early that error recurs, and is divided by 1 - the mean discount.
-    """
-    declared, parts = sample.declared, [sample.example.data.rewards.new_zeros(0, 4)]
-    if sample.first.unknown:
-        return -math.inf, math.inf
-    if declared.forgetting_time is not None:  # the value is the mean reward over 1 - γ
-        stretches = sample.first.data.rewards.tensor_split(FEWEST_STRETCHES)
-        means = np.array([float(part.mean()) for part in stretches if len(part)])
-        return Scores.of_mean(means / (1 - declared.gamma)).interval(declared.delta)
-    units = 0
-    for episodes in sample.batches():
-        units += int(episodes.leads.sum())
-        fresh = hash_ids(episodes.units, 1)
-        if not (chosen := fresh <= min(int(1.1 * MOST_KEPT / units * 2**63), 2**63 - 1)).any():
-            continue
-        episodes = episodes if chosen.all() else episodes.select(chosen.nonzero()[:, 0])
-        data, lengths = episodes.data, episodes.lengths
-        decay = declared.gamma ** torch.arange(int(lengths.max()) + 1).to(data.rewards)
-        returns = torch.segment_reduce(data.rewards * decay[episodes.steps], "sum", lengths=lengths)
-        first, discounts = function(data.observations[episodes.starts]), decay[lengths]
-        if (discounts := discounts * ~episodes.terminated).any():
-            returns += discounts * function(data.next_observations[episodes.ends])
-        columns = [episodes.mean_by_unit(x, lost="skip") for x in (first, returns, discounts)]
-        parts.append(torch.stack([fresh[chosen][episodes.leads].double(), *columns], 1))
-    table = sample.source.gather(torch.cat(parts))
-    first, returns, discounts = table[table[:, 0].argsort()[:MOST_KEPT], 1:].T.numpy(force=True)
-    errors = (returns - first) / max(1 - discounts.mean(), 1e-12)
-    scores, share = (
-        Scores.of_mean(first + errors),
-        len(first) / int(sample.source.total(sample.lost.new_tensor(units))),
-    )
-    if share < 1:  # the others are taken to be alike, but for a bias that these show clearly
-        bias = Scores.of_mean(errors)
-        shown = bias.value if bias.value**2 > 9 * bias.variance else 0.0
-        spread = scores.influences * math.sqrt(share)
-        scores = Scores(estimate + shown, spread, math.sqrt(bias.variance) if shown else 0.0)
-    if declared.limits is not None and np.ptp(returns) == 0:  # the rule of three
-        scores = replace(scores, noise=1.5 * declared.limits.width / len(returns))
-    return scores.interval(declared.delta)

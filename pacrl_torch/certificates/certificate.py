@@ -110,12 +110,12 @@ class Certificate(Saveable, name="certificate"):
         claims = [value, *about_function] if value else about_function
         if not (about_function or self.narrows_value):
             reason = self.reason or "these data prove no more than the declared range"
-            return _paragraphs([*claims, f"No certificate: {reason}."], details)
+            return paragraphs([*claims, f"No certificate: {reason}."], details)
         rest = [*claims[3:], *details, *self._hints()]
         rest += [f"Not certified: {self.reason}."] if self.reason else []
         rest.append(f"The certified bounds hold together with probability {1 - self.delta:.6g}.")
         assumes = ["Assumes:", *(f"  - {line}" for line in self.assumptions)]
-        return _paragraphs(claims[:3], rest + assumes)
+        return paragraphs(claims[:3], rest + assumes)
 
     def __str__(self) -> str:
         return self.summary()
@@ -182,5 +182,6 @@ def _gap(rms: float, square: float, way: str) -> str:
     return f"its RMS error is at least {rms:.3g} {way}, and its mean square {square:.3g} {way}"
 
 
-def _paragraphs(*blocks: Sequence[str]) -> str:
+def paragraphs(*blocks: Sequence[str]) -> str:
+    """Blocks of lines, with a blank line between those that are not empty."""
     return "\n\n".join("\n".join(block) for block in blocks if block)

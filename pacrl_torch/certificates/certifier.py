@@ -106,7 +106,7 @@ def _combine(outcomes: Sequence[Outcome], claim: str) -> tuple[list[float], floa
     if any(claim not in outcome.bets for outcome in outcomes):
         return [count / sum(units) if sum(units) else 1.0 for count in units], largest
     bets = [outcome.bets[claim] for outcome in outcomes]
-    weights = [float(bet.units * bet.rate) for bet in bets]
+    weights = [bet.units * bet.rate for bet in bets]
     bound = float(held.error_bound(Bet.pooled(bets)))
     return [weight / sum(weights) for weight in weights], min(bound, largest)
 

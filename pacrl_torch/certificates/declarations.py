@@ -140,6 +140,11 @@ class Declarations:
         low, high = reach(limits, self.gamma, self.finite_horizon - steps)
         return limits.clip(low), limits.clip(high)
 
+    def possible_returns(self, seen: Tensor, discounts: Tensor, steps: Tensor) -> Tensor:
+        """(n, 2) the lowest and highest return, given what was ``seen`` up to so many steps."""
+        ends = [seen + discounts * end for end in self.tail(steps)]
+        return self.bounded.clip(torch.stack(ends, 1))
+
     def assumptions(
         self, *, paired: bool, clustered: bool, joined: int, fixed: str, steps: int | None
     ) -> tuple[str, ...]:

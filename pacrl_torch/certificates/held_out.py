@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ..bounds.betting import STAKES, Bet, join_powers, place_bet, powers, stake_prior
+from ..bounds.betting import STAKES, Bet, place_bet, stake_prior
 from ..models.policy import TargetPolicy
-from ..models.value import ValueFunction
-from . import unit_losses
+from ..models.value import ValueFunction, state_values
 from .horizon import choose_horizon
 from .sample import MOST_KEPT, Sample
 from .targets import Targets
-from .unit_losses import Predicted
+from .unit_losses import Predicted, Residuals
 
-CREDITS = (1.0, 1.3, 1.6)  # the powers of γ^h that `stationary_loss` is offered as its credit
+Scorer = Callable[[Targets], Residuals]
+Measure = Callable[[Targets], Tensor]
+CREDITS = (1.0, 1.3, 1.6)  # the powers of γ^h that `Residuals.squares` is offered as its credit
 UNGUIDED_PAIRS = 1 / 33  # the prior probability of pairing, where no pilot says whether it pays
 
 
@@ -40,6 +43,18 @@ class Outcome:
     predict: Callable[[Tensor], Predicted] | None = None
     kl: float = 0.0
     policy: TargetPolicy | None = None
+
+    @cached_property
+    def anchored(self) -> Scorer:
+        """The anchor's values on first windows."""
+        anchor, policy = self.anchor, self.policy
+        assert anchor is not None
+        return self.held_out.scorer(lambda states: Predicted(state_values(anchor, policy, states)))
+
+    @cached_property
+    def tested(self) -> Scorer:
+        """The same of the function that is tested."""
+        return self.anchored if self.predict is None else self.held_out.scorer(self.predict)
 
 
 class HeldOut:
@@ -66,8 +81,7 @@ class HeldOut:
             self.horizon = sample.census.longest
         elif declared.stationary and self.horizon is None:
             floor = -math.log(declared.delta) / max(self.units, 1)
-            costs = guide.tail_costs / max(guide.episodes, 1)
-            self.horizon = choose_horizon(costs, declared.gamma, floor)
+            self.horizon = choose_horizon(guide.lengths, declared.gamma, floor)
             if pilot is None:
                 rank = (self.horizon or 0) + 1
                 self._price = math.log(rank * (rank + 1))
@@ -88,7 +102,7 @@ class HeldOut:
             self.matches = not (pilot or sample).kept(self.horizon).alone.all()
         if self.matches and self.units > MOST_KEPT and sample.whole is None:
             # Where a stream's batches end depends on outcomes, so only kept units are paired.
-            kept = len(sample.kept(self.horizon)) + int(sample.is_kept(sample.lost).sum())
+            kept = len(sample.kept(self.horizon)) + sample.kept_lost
             self._matched_share = kept / self.units
         if self.matches:
             self.leverages.append(2 * squared / self._matched_share)
@@ -101,21 +115,45 @@ class HeldOut:
         """The nats that a bet on first windows pays, besides its KL divergences."""
         return self._price - math.log(self.delta(claim))
 
+    def scorer(self, predict: Callable[[Tensor], Predicted]) -> Scorer:
+        """Gives a function's values on first windows, calling it once for each batch of them."""
+        known: WeakKeyDictionary[Targets, Predicted] = WeakKeyDictionary()
+
+        def score(cut: Targets) -> Residuals:
+            if cut not in known:
+                known[cut] = predict(torch.cat([cut.starts, cut.ends][: 1 + self.bootstraps]))
+            first, last = (
+                Predicted(*(part[rows] for part in known[cut] if part is not None))
+                for rows in (slice(len(cut)), slice(len(cut), None))
+            )
+            return Residuals(cut, self.limits, self.decay, first, last if self.bootstraps else None)
+
+        return score
+
+    def sums(self, measure: Measure, kinds: int = 1) -> Tensor:
+        """The sums of all units' `powers`. A lost episode has the loss 1."""
+        empty = torch.zeros(1 + 3 * kinds, dtype=torch.float64, device=self.sample.device)
+        found = self.sample.reduce(self.horizon, lambda cut: measure(cut).sum(0), empty)
+        return found + len(self.sample.lost)
+
+    def kept_sums(self, sample: Sample, measure: Measure, kinds: int = 1) -> Tensor:
+        """The same over the units that a sample, this one or the pilot, keeps in memory."""
+        cut = sample.kept(self.horizon)
+        found = measure(cut) if len(cut) else cut.returns.new_zeros(0, 1 + 3 * kinds)
+        return found.sum(0) + sample.kept_lost
+
     def unit_powers(
         self, cut: Targets, first: Predicted, last: Predicted | None, extra: Tensor | float = 0.0
     ) -> Tensor:
-        """`join_powers` of each kind of loss. ``extra`` is added to the losses' means."""
-        kinds = [] if self.grouped else self._squares(cut, first, last, extra)
-        if self.grouped or self.matches:
-            kinds.append(self._products(cut, first, last, extra))
-        return join_powers(kinds)
+        """The `powers` of each kind of loss. ``extra`` is added to the losses' means."""
+        return self._powers(Residuals(cut, self.limits, self.decay, first, last, extra))
 
     def tails(self) -> float:
         """About the mean loss that unseen tails and lost episodes force on any function."""
-        cut, lost = self.sample.kept(self.horizon), self.sample.is_kept(self.sample.lost).sum()
+        cut, lost = self.sample.kept(self.horizon), self.sample.kept_lost
         floors = (cut.possible.diff()[:, 0] / 2 / (self.limits.width or 1.0)).square()
         means = cut.mean_by_unit(floors * ~(cut.complete & self.bootstraps), lost=1)
-        return float((means.sum() + lost) / (len(means) + lost).clamp(min=1))
+        return (float(means.sum()) + lost) / max(len(means) + lost, 1)
 
     def stakes(self, pilot_sums: Tensor) -> Tensor:
         """The prior over the kind of loss and the stake, from the pilot's sums."""
@@ -127,7 +165,7 @@ class HeldOut:
         if stakes is None:
             pairs = UNGUIDED_PAIRS * self._may_match  # set aside even if these units have none
             kinds = sums.new_tensor([1 - pairs, pairs][: len(self.leverages)])
-            stakes = (kinds / STAKES).log()[:, None]
+            stakes = (kinds / len(STAKES)).log()[:, None]
         return place_bet(sums, stakes, kl + self.confidence("value_error"), self.leverages)
 
     def error_bound(self, bet: Bet) -> Tensor:
@@ -136,78 +174,39 @@ class HeldOut:
 
     def watch(self, function: ValueFunction) -> float:
         """A function's bound on the value error, from the units that the sample keeps in memory."""
-        sums, stakes = self._kept_sums(self.sample, function), self._pilot_stakes(function)
+        measure, stakes = self._prepared(Outcome(self, function, anchor=function))
+        sums = self.kept_sums(self.sample, measure, len(self.leverages))
         leverages = [*self.leverages[:-1], self.leverages[-1] * self._matched_share]
         bet = place_bet(sums, stakes, self.confidence("value_error"), leverages)
         return min(float(self.error_bound(bet)), self.limits.width**2)
 
     def test(self, function: ValueFunction, policy: TargetPolicy | None = None) -> Outcome:
         """Bet on a fixed function. Its KL is 0."""
-        sample, bets = self.sample, {}
+        outcome, kinds = (
+            Outcome(self, function, anchor=function, policy=policy),
+            len(self.leverages),
+        )
         if "value_error" in self.declared.deltas:
-            sums = sample.reduce(self.horizon, lambda cut: self._sums(cut, function), self._empty())
-            sums = sums + len(sample.lost)
+            measure, stakes = self._prepared(outcome)
+            sums = self.sums(measure, kinds)
             if self._matched_share < 1:
-                sums[-3:] = self._kept_sums(sample, function)[-3:]
-            bets["value_error"] = bets["anchor"] = self.bet(sums, self._pilot_stakes(function))
-        return Outcome(self, function, bets, function, policy=policy)
+                sums[-3:] = self.kept_sums(self.sample, measure, kinds)[-3:]
+            outcome.bets["value_error"] = outcome.bets["anchor"] = self.bet(sums, stakes)
+        return outcome
 
-    def _squares(
-        self, cut: Targets, first: Predicted, last: Predicted | None, extra: Tensor | float
-    ) -> list[Tensor]:
-        """The `powers` of the losses that square one episode's residual."""
-        width = self.limits.width or 1.0
-        worst = unit_losses.worst_case_loss(first.mean, *cut.possible.T)
-        losses, spread = worst[None], []
-        if last is not None:
-            credits = worst.new_tensor(self._credits)[:, None]
-            losses = unit_losses.stationary_loss(
-                first.mean, last.mean, cut, width, self.decay, credits
-            )
-        if first.deviation is not None:
-            swing = first.swing((first.mean[:, None] - cut.possible).abs().amax(1))
-            if last is not None:
-                swing = swing + self.decay * cut.continues * last.swing(width)
-            spread = [cut.mean_by_unit(x / width**2) for x in (first.deviation**2 + extra, swing)]
-        return [powers(cut.mean_by_unit(loss / width**2, lost=1), *spread) for loss in losses]
-
-    def _products(
-        self, cut: Targets, first: Predicted, last: Predicted | None, extra: Tensor | float
-    ) -> Tensor:
-        """The `powers` of the loss that multiplies the residuals of two rollouts."""
-        limits, width, possible = self.limits, self.limits.width or 1.0, cut.possible.T
-        if last is not None:
-            possible = unit_losses.possible_targets(cut, last.mean, limits)
-        residuals, spread = first.mean - possible, []
-        if first.deviation is not None:
-            rise, swing = first.deviation**2, first.swing(residuals.abs().amax(0))
-            if last is not None and last.deviation is not None:
-                ahead = last.deviation * cut.continues * self.decay
-                rise = swing = 2 * width * (first.deviation + ahead)
-            spread = [(rise + extra) / width**2, swing / width**2]
-        if self.grouped:
-            losses = unit_losses.group_loss(residuals, cut.units) / width**2
-            losses = torch.where(cut.lost > 0, 1.0, losses)  # its pairs are unknown
-            return powers(cut.mean_by_unit(losses, lost=1), *map(cut.mean_by_unit, spread))
-        # A pair bets once, and each member holds half of that. A lone episode bets half as much.
-        parts = [unit_losses.product_loss(residuals, cut.partners) / width**2]
-        parts += [(part + part[cut.partners]) / 2 for part in spread]
-        found = powers(*(torch.where(cut.alone, part / 2, part) for part in parts))
-        return torch.where(cut.alone[:, None], found, found / 2)
-
-    def _empty(self) -> Tensor:
-        size = 1 + 3 * len(self.leverages)
-        return torch.zeros(size, dtype=torch.float64, device=self.sample.device)
-
-    def _sums(self, cut: Targets, function: ValueFunction) -> Tensor:
-        last = Predicted(function(cut.ends)) if self.bootstraps else None
-        return self.unit_powers(cut, Predicted(function(cut.starts)), last).sum(0)
-
-    def _kept_sums(self, sample: Sample, function: ValueFunction) -> Tensor:
-        kept = sample.kept(self.horizon)
-        sums = self._sums(kept, function) if len(kept) else self._empty()
-        return sums + sample.is_kept(sample.lost).sum()
-
-    def _pilot_stakes(self, function: ValueFunction) -> Tensor:
+    def _prepared(self, outcome: Outcome) -> tuple[Measure, Tensor]:
+        """A fixed function's `unit_powers`, and the prior over the stakes that the pilot gives."""
         assert self.pilot is not None
-        return self.stakes(self._kept_sums(self.pilot, function))
+
+        def measure(cut: Targets) -> Tensor:
+            return self._powers(outcome.anchored(cut))
+
+        return measure, self.stakes(self.kept_sums(self.pilot, measure, len(self.leverages)))
+
+    def _powers(self, residuals: Residuals) -> Tensor:
+        if self.grouped:
+            return residuals.products(grouped=True)
+        found = residuals.squares(self._credits)
+        if self.matches:
+            found = torch.cat([found.T, residuals.products(grouped=False).T[1:]]).T
+        return found

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..data.fingerprint import repeats
-from ..data.keys import align, mix
-from .evidence import DECISIVE, one_sided, pooled, too_equal, too_regular, too_small
-from .survey import FEW_UNITS, Columns, Survey
+from ..bounds.evidence import DECISIVE, one_sided, pooled, too_equal, too_regular, too_small
+from ..data.fingerprint import align, repeats
+from ..data.hashing import mix
+from ..data.survey import FEW_UNITS, Columns, Survey
 
 _FEW_STATES = 24
 _RIVALS = 15  # later units whose first state competes with that of the next one
@@ -134,18 +134,22 @@ def _balanced(survey: Survey) -> float:
         moves = (goals & sample["open"][:, None]) - origins.astype(float)
         return too_small(lasts - firsts, moves.T @ moves * survey.units / len(moves))
     grids = survey.partitions(np.concatenate([sample["first"], sample["last"]]))
-    near = (too_equal(*crossings(cells, sample["open"]), cells_per_unit=2) for cells in grids)
-    return pooled([too_equal(firsts - loops, lasts - loops, cells_per_unit=2), pooled(near)])
+    near = too_equal(*crossings(grids, sample["open"]), cells_per_unit=2)
+    return pooled([too_equal(firsts - loops, lasts - loops, cells_per_unit=2), near])
 
 
-def crossings(cells: np.ndarray, arrives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The arrivals and departures of each cell that has any, from n origins and then n goals."""
-    origins, goals = cells.reshape(2, -1)
-    moves, size = origins != goals, cells.max() + 1
-    arrivals = np.bincount(goals[moves & arrives], minlength=size)
-    departures = np.bincount(origins[moves | ~arrives], minlength=size)
-    used = np.flatnonzero(arrivals + departures > 0)
-    return arrivals[used], departures[used]
+def crossings(grids: np.ndarray, arrives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(grids, cells) arrivals and departures, from the cells of n origins and then of n goals."""
+    origins, goals = np.split(grids.astype(np.int32), 2, axis=1)
+    moves = origins != goals
+    # Sorting brings the events of a cell together. Their last two bits say what happened.
+    events = np.hstack([(2 * goals + (moves & arrives)) * 2, 4 * origins + (moves | ~arrives)])
+    events.sort()
+    cells = (np.diff(events >> 2, prepend=0) > 0).cumsum(1)
+    size = cells.max() + 1
+    places = (cells + size * np.arange(len(grids))[:, None]) * 4 + (events & 3)
+    counts = np.bincount(places.ravel(), minlength=4 * size * len(grids)).reshape(-1, size, 4)
+    return counts[..., 2], counts[..., 1]
 
 
 def _follow_on(survey: Survey, head: Columns, units: np.ndarray) -> float:

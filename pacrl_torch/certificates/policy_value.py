@@ -7,18 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bellman.windows import powers
 from ..bounds.means import block_table, mean_interval, merge_tables
 from ..data.splits import BLOCKS
-from ..models.value import state_values
 from .declarations import reach
 from .held_out import HeldOut, Outcome
-from .horizon import HORIZONS
+from .horizon import Lengths, choose_value_horizon, length_table
 from .sample import Sample
 from .targets import Targets
-from .unit_losses import possible_targets
 
 ANCHOR_SHARE = 0.1  # of the policy value's δ, for the interval around the bootstrapped targets
+NO_SCORES = torch.tensor([0, 0, 0, 1], dtype=torch.float64).expand(2, BLOCKS, 4)
 Interval = tuple[float, float]
 
 
@@ -55,7 +53,9 @@ def _from_rewards(folds: Sequence[Sample], held: HeldOut, delta: float) -> Inter
     elif declared.stationary:  # a few units choose h, and are not bet on
         guides = math.sqrt(sum(fold.census.units for fold in folds)) / 2
         cut = folds[0].kept(held.horizon)
-        horizon = _best_horizon(cut[folds[0].is_kept(cut.units, guides)], declared.gamma, guides)
+        chosen = folds[0].is_kept(cut.units, guides)
+        lengths = Lengths.of(length_table(cut.lengths[chosen], cut.terminated[chosen]))
+        horizon = choose_value_horizon(lengths, declared.gamma, 0.5 / max(guides, 1))
     decay = 0.0 if horizon is None else declared.gamma**horizon
 
     def scores(cut: Targets) -> Tensor:
@@ -77,29 +77,14 @@ def _from_rewards(folds: Sequence[Sample], held: HeldOut, delta: float) -> Inter
     return low / (1 - decay), high / (1 - decay)
 
 
-def _best_horizon(guides: Targets, gamma: float, root_units: float) -> int | None:
-    """The h that would leave the least unknown about these episodes; None for whole returns."""
-    horizons = guides.returns.new_tensor([*HORIZONS, math.inf])[:, None]
-    decays, lengths = gamma**horizons, guides.lengths
-    short = lengths < horizons + guides.terminated
-    unknown = (short * (decays + powers(gamma, lengths) * ~guides.terminated)).sum(1)
-    widths = (unknown / max(len(guides), 1) + 0.5 / max(root_units, 1)) / (1 - decays[:, 0])
-    best = int(widths.argmin())
-    return None if widths[-1] <= widths[best] * (1 + 1e-9) else HORIZONS[best]
-
-
 def _around_anchor(outcome: Outcome, delta: float) -> Interval:
     """An interval for the mean of the anchor's h-step targets, or of its values under a policy."""
-    held, anchor = outcome.held_out, outcome.anchor
-    limits, bounds = held.limits, (held.limits.low, held.limits.high)
-    assert anchor is not None
+    held, bounds = outcome.held_out, (outcome.held_out.limits.low, outcome.held_out.limits.high)
 
     def scores(cut: Targets) -> Tensor:
         if outcome.policy is not None:
-            return state_values(anchor, outcome.policy, cut.starts).expand(2, -1)
-        if not held.bootstraps:
-            return cut.outcomes.T
-        return possible_targets(cut, anchor(cut.ends), limits)
+            return outcome.anchored(cut).first.mean.expand(2, -1)
+        return outcome.anchored(cut).targets() if held.bootstraps else cut.outcomes.T
 
     table = _table(held.sample, held.horizon, scores, bounds)
     return _interval(table, bounds, delta, held.sample.drift)
@@ -123,12 +108,15 @@ def _table(
 
     def measure(cut: Targets) -> Tensor:
         lowest, highest = (scores(cut) - low) / width
-        return table(cut.grouping[0], cut.mean_by_unit(lowest), cut.mean_by_unit(highest, lost=1))
+        return table(
+            cut.grouping[0], cut.mean_by_unit(lowest, lost=0), cut.mean_by_unit(highest, lost=1)
+        )
 
     ones = torch.ones_like(sample.lost, dtype=torch.float64)
-    empty = table(sample.lost[:0], ones[:0], ones[:0])
-    found = sample.reduce(horizon, measure, empty, merge_tables)
-    return merge_tables(torch.stack([found, table(sample.lost, 1 - ones, ones)]))
+    found = sample.reduce(horizon, measure, NO_SCORES.to(sample.device), merge_tables)
+    if len(sample.lost):
+        found = merge_tables(torch.stack([found, table(sample.lost, 1 - ones, ones)]))
+    return found
 
 
 def _interval(table: Tensor, bounds: Interval, delta: float, drift: float) -> Interval:

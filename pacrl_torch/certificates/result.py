@@ -24,8 +24,9 @@ from ..io.saving import FilePath, load, save, unused
 from ..models.policy import TargetPolicy
 from ..models.prior import GaussianPrior
 from ..models.value import ActionAverage, DrawnValue, ValueFunction, state_values
-from .approximate import logged_interval, narrowed, within
+from .approximate import narrowed, within
 from .certificate import Certificate
+from .logged_value import logged_value
 from .sample import Sample
 from .support import Support
 
@@ -194,10 +195,8 @@ def result_of(
 
     A function that was not ``fitted`` to these data may be far off, so the returns correct it.
     """
-    estimate = sample.mean_at_first_states(partial(state_values, function, policy))
-    limits, (low, high) = sample.declared.limits, (-math.inf, math.inf)
-    if not sample.declared.off_policy:  # a target's own comes from its estimators
-        low, high = logged_interval(sample, function, estimate)
+    estimate, (low, high) = logged_value(sample, partial(state_values, function, policy))
+    limits = sample.declared.limits
     if not fitted and high - low < (limits.width if limits else math.inf):
         estimate = (low + high) / 2
     bounds = certificate.policy_value or ((limits.low, limits.high) if limits else None)

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary, finalize
 import torch
 from torch import Tensor, nn
 
-from ..data.fingerprint import Fingerprint, distinct
-from ..data.keys import align
+from ..bounds.evidence import DECISIVE, pooled, spike, too_equal
+from ..data.fingerprint import Fingerprint, align, distinct
 from ..models.prior import GaussianPrior
-from .evidence import DECISIVE, pooled, spike, too_equal
 from .result import Consulted, Result
 
 _TRAINED_ON: WeakKeyDictionary[nn.Module, tuple[Fingerprint, ...]] = WeakKeyDictionary()

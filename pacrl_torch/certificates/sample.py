@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,15 +16,14 @@ from ..data.hashing import hash_ids
 from ..data.probabilities import has_atoms
 from ..data.source import TransitionStream
 from ..data.splits import BLOCKS, blocks
+from ..data.survey import Survey, take_survey
 from ..data.transitions import Transitions
 from .declarations import Declarations
-from .horizon import HORIZONS, tail_costs
-from .survey import Survey, take_survey
+from .horizon import Lengths, length_table
 from .targets import Targets
 
 SAMPLE_ENTRIES = 2**19
 MOST_KEPT = 2**14  # units whose first windows a sample keeps in memory
-DOUBLINGS = 48
 
 
 class InMemory(TransitionStream):
@@ -38,11 +38,7 @@ class InMemory(TransitionStream):
 
 
 class Census(NamedTuple):
-    """Counts over all processes. Lost episodes are among the units and the episodes.
-
-    ``by_length`` is (2, `DOUBLINGS`): in column j, the episodes of more than 2^(j - 1) and at most
-    2^j steps, and their steps.
-    """
+    """Counts over all processes. Lost episodes are among the units and the episodes."""
 
     units: int
     episodes: int
@@ -50,8 +46,7 @@ class Census(NamedTuple):
     rows: int
     longest: int
     rewards: float
-    tail_costs: Tensor
-    by_length: Tensor
+    lengths: Lengths
 
 
 @dataclass(eq=False)
@@ -148,27 +143,17 @@ class Sample:
     @cached_property
     def census(self) -> Census:
         """Count the units; see also `check_together`."""
-        declared, longest = self.declared, self.lost.new_ones(1)
-        counts = torch.zeros(
-            6 + len(HORIZONS) + 2 * DOUBLINGS, dtype=torch.float64, device=self.device
-        )
+        sums, tables, lost = np.zeros(2), [np.zeros((0, 2), np.int64)], len(self.lost)
         for part in self.units():
-            if declared.limits is not None and not isinstance(self.source, InMemory):
-                check_returns(part, declared.limits, declared.gamma)
-            counts, longest = counts + self._count(part), longest.maximum(part.lengths.max())
-        counts, lost = self.source.total(counts), len(self.lost)
-        units, episodes_seen, terminated, rows = map(int, counts[:4].tolist())
-        longest = self.source.gather(longest).max()
-        return Census(
-            units + lost,
-            episodes_seen + lost,
-            terminated,
-            rows,
-            int(longest),
-            float(counts[4]),
-            counts[5 : -2 * DOUBLINGS],
-            counts[-2 * DOUBLINGS :].view(2, -1),
-        )
+            if not isinstance(self.source, InMemory):
+                _check_ranges(part, self.declared)
+            sums += int(part.leads.sum()), float(part.data.rewards.sum())
+            tables.append(length_table(part.lengths, part.terminated))
+        units, rewards = self.source.total(torch.tensor(sums, device=self.device)).tolist()
+        table = self.source.gather(torch.tensor(np.concatenate(tables), device=self.device))
+        steps, ended, counts = lengths = Lengths.of(table.numpy(force=True))
+        totals = (units + lost, counts.sum() + lost, counts @ ended, counts @ steps)
+        return Census(*map(int, totals), int(steps.max(initial=1)), rewards, lengths)
 
     @cached_property
     def survey(self) -> Survey:
@@ -184,9 +169,8 @@ class Sample:
     @cached_property
     def cut_evenly(self) -> bool:
         """Whether every truncation looks like one time limit, and not like a step that was lost."""
-        longest = self.census.longest
-        early = ((~e.terminated & (e.lengths < longest)).sum() for e in self.batches())
-        return not self.source.total(sum(early, self.lost.new_zeros(()))) and not self.lossy
+        steps, terminated, _ = self.census.lengths
+        return bool((terminated | (steps == self.census.longest)).all()) and not self.lossy
 
     @cached_property
     def atoms(self) -> bool:
@@ -203,13 +187,20 @@ class Sample:
     def kept(self, horizon: int | None) -> Targets:
         """The first windows of all processes' units, or of about `MOST_KEPT` that a hash picks."""
         if horizon not in self._kept:
-            if self.whole is not None and self.census.units <= MOST_KEPT:
-                (self._kept[horizon],) = self.targets(horizon)
-            else:
-                parts = [Targets.of(self.example, self.declared, horizon)[:0]]
-                parts += [part[self.is_kept(part.units)] for part in self.targets(horizon)]
-                self._kept[horizon] = Targets.join(parts, self.source.gather)
+            parts = [
+                part if self.census.units <= MOST_KEPT else part[self.is_kept(part.units)]
+                for part in self.targets(horizon)
+            ]
+            if self.whole is None:
+                none = Targets.of(self.example, self.declared, horizon)[:0]
+                parts = [Targets.join([none, *parts], self.source.gather)]
+            (self._kept[horizon],) = parts
         return self._kept[horizon]
+
+    @cached_property
+    def kept_lost(self) -> int:
+        """How many lost episodes go with the `kept` units."""
+        return len(self.lost) and int(self.is_kept(self.lost).sum())
 
     def is_kept(self, units: Tensor, most: float = MOST_KEPT) -> Tensor:
         """Whether `kept` has each of these units; or is each among about ``most`` of those."""
@@ -248,28 +239,6 @@ class Sample:
             keys, kept = keys[:room], torch.cat([kept, of(episodes.data)])[order[:room]]
         return self.source.gather(kept)[self.source.gather(keys).argsort(stable=True)[:room]]
 
-    def mean_at_first_states(self, function: Callable[[Tensor], Tensor]) -> float:
-        """The mean over units of a function of their first states, or of a long run's states."""
-        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for episodes in self.batches():
-            states = episodes.data.observations
-            if self.declared.forgetting_time is None:
-                values = episodes.mean_by_unit(function(states[episodes.starts]), lost="skip")
-            else:
-                values = function(states)
-            sums += torch.stack([values.sum(), sums.new_tensor(len(values))])
-        total, count = self.source.total(sums).tolist()
-        return total / count
-
-    def _count(self, episodes: Episodes) -> Tensor:
-        ended, costs = episodes.terminated, tail_costs(episodes, self.declared.gamma)
-        sizes = [int(episodes.leads.sum()), len(ended), int(ended.sum()), len(episodes.data)]
-        steps = episodes.lengths.double()
-        levels = steps.log2().ceil().long()
-        by_length = [levels.bincount(weights, DOUBLINGS) for weights in (steps**0, steps)]
-        rewards = episodes.data.rewards.sum()[None]
-        return torch.cat([costs.new_tensor(sizes), rewards, costs, *by_length])
-
 
 def check_together(sample: Sample, parts: Sequence[Sample]) -> None:
     """Refuse data that contradicts the declarations. ``parts`` hold all of the sample's units.
@@ -277,14 +246,23 @@ def check_together(sample: Sample, parts: Sequence[Sample]) -> None:
     A stream is checked while its parts are counted, and data in memory at once.
     """
     declared = sample.declared
-    if sample.whole is not None and declared.limits is not None:
-        try:
-            check_returns(sample.whole, declared.limits, declared.gamma)
-        except ValueError as error:
-            raise ValueError(f"{error}{sample.whole.join_advice()}") from None
+    if sample.whole is not None:
+        _check_ranges(sample.whole, declared)
     ended = sum(part.census.terminated for part in parts)
     if declared.gamma == 1 and declared.limits is None and not ended:
         raise ValueError(
             "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
             "terminations, pass finite_horizon, or pass a gamma below 1."
         )
+
+
+def _check_ranges(episodes: Episodes, declared: Declarations) -> None:
+    if (limits := declared.limits) is None:
+        return
+    limits.check(episodes.data.rewards, episodes.rows)
+    if limits.holds_each_step(episodes.data.rewards, episodes.data.terminations, declared.gamma):
+        return
+    try:
+        check_returns(episodes, limits, declared.gamma)
+    except ValueError as error:
+        raise ValueError(f"{error}{episodes.join_advice()}") from None

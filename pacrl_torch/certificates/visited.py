@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,6 @@ from ..models.value import state_values
 from .declarations import Declarations
 from .held_out import Outcome
 from .sample import Sample
-from .targets import possible_returns
-from .unit_losses import worst_case_loss
 
 PER_STEP = ("visited_error", "bellman_residual")
 MOST_CUT = 0.1  # the share of the episodes that may outlast the cap
@@ -34,16 +33,16 @@ def visited_cap(folds: Sequence[Sample]) -> tuple[int, float | None]:
     if any(fold.windows for fold in folds):  # of one length, fixed beforehand
         return longest, None
     whole = 1 << (longest + folds[0].dropped - 1).bit_length()
-    episodes, steps = torch.stack([each.by_length for each in counts]).sum(0).cpu()
-    caps, longer = 2.0 ** torch.arange(len(steps)), episodes.sum() - episodes.cumsum(0)
-    counted = steps.cumsum(0) + caps * longer
-    filled = counted / caps * sum(each.units for each in counts) / episodes.sum()
-    costs = 4 * -math.log(declared.delta) / filled + (1 - counted / steps.sum()) / 4
-    best = int(torch.where(longer > MOST_CUT * episodes.sum(), math.inf, costs).argmin())
+    steps, _, episodes = map(np.concatenate, zip(*(each.lengths for each in counts), strict=True))
+    caps = 2 ** np.arange(whole.bit_length())[:, None]
+    counted, longer = np.minimum(steps, caps) @ episodes, (steps > caps) @ episodes
+    filled = counted / caps[:, 0] * sum(each.units for each in counts) / episodes.sum()
+    costs = 4 * -math.log(declared.delta) / filled + (1 - counted / counted[-1]) / 4
+    best = int(np.where(longer > MOST_CUT * episodes.sum(), math.inf, costs).argmin())
     # A concentrability is declared for the visited steps, so none that were seen are left out.
     if 2**best >= longest or declared.concentrability is not None:
         return whole, None
-    return 2**best, float(counted[best] / steps.sum())
+    return 2**best, float(counted[best] / counted[-1])
 
 
 def visited_bound(
@@ -62,7 +61,7 @@ def visited_bound(
         sums, guide = (_step_sums(part, claim, outcome, cap) for part in (held.sample, held.pilot))
         bet = place_bet(sums[:4], stake_prior(guide[:4], held.units, nats), nats)
         cost += float(bet.cost)
-        staked.append(float(bet.stake * sums[4]))
+        staked.append(bet.stake * float(sums[4]))
     rates = (math.expm1(min(max(cost, 0) / each, 700)) for each in staked)
     bound = max(share * rate for share, rate in zip(shares, rates, strict=True))
     return largest * min(bound * (1 + ROUNDING) + held.sample.drift, 1.0)
@@ -75,7 +74,9 @@ def step_losses(episodes: Episodes, claim: str, outcome: Outcome) -> Tensor:
     values = function(data.observations)
     if claim == "visited_error":
         cut = windows(episodes, gamma=declared.gamma, horizon=None, every_step=True)
-        return worst_case_loss(values, *possible_returns(episodes, cut, declared).T) / largest
+        steps = episodes.lengths[episodes.owner]
+        possible = declared.possible_returns(cut.returns, cut.discounts, steps)
+        return (values - possible.T).square().amax(0) / largest
     if policy is not None:
         assert data.actions is not None
         values = values.gather(1, as_indices(data.actions, policy.actions, "action")[:, None])[:, 0]

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from .dependence import row_keys
+from .hashing import row_keys
 
 if TYPE_CHECKING:
     from .transitions import Transitions
 
 MAX_SCANNED = 2**23  # rows in which episodes are looked for
-MAX_ROWS, MAX_NUMBERS = 2**16, 2**21  # what is kept of them
+MAX_ROWS, MAX_NUMBERS = 2**15, 2**21  # what is kept of them
 
 
 class Chain:

@@ -1,19 +1,8 @@
 """Tests of dependence that almost never reject by chance."""
 
-import math
-
 import numpy as np
 
-from .keys import mix
-
 SHUFFLES, DEVIATIONS = 200, 7  # a dependence must beat every shuffle, and their mean by this much
-
-
-def row_keys(rows: np.ndarray) -> np.ndarray:
-    """(n,) a hash of each row of an (n, ...) array, at the full precision of float64."""
-    bits = (rows.reshape(len(rows), math.prod(rows.shape[1:])) + np.float64(0)).view(np.int64)
-    bits ^= bits >> 32  # or the signs of two coordinates would cancel
-    return mix(bits @ (mix(np.arange(bits.shape[1])) | 1))
 
 
 def numbered(keys: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dependence import row_keys
+from .hashing import row_keys
 from .transitions import Transitions
 
 _ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale
@@ -18,16 +18,56 @@ JOIN_REMEDY = (
 )
 
 
+class UnitMembers:
+    """Episodes that are listed unit by unit.
+
+    Attributes:
+        units: (episodes,) the id of the independent unit: the cluster, else the group, else the
+            episode.
+        lost_siblings: (episodes,) how many episodes of the same unit left no transition.
+    """
+
+    units: Tensor
+    lost_siblings: Tensor
+
+    @cached_property
+    def leads(self) -> Tensor:
+        """(episodes,) whether an episode is the first of its unit."""
+        return _after(self.units[1:] != self.units[:-1])
+
+    @cached_property
+    def grouping(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The id of each unit, the number of each episode's unit, and each unit's episodes."""
+        return self.units.unique_consecutive(return_inverse=True, return_counts=True)
+
+    def mean_by_unit(self, values: Tensor, *, lost: float | Literal["skip"]) -> Tensor:
+        """(..., units) the mean of (..., episodes) values over each unit's episodes.
+
+        ``lost`` stands in for each episode that the unit lost. Those that remain were chosen by
+        their outcome, so a bound must pass the worst case, and only an estimate may pass "skip".
+        """
+        if self._all_single:
+            return values
+        _, owner, sizes = self.grouping
+        totals = values.new_zeros(*values.shape[:-1], len(sizes)).index_add(-1, owner, values)
+        if lost == "skip":
+            return totals / sizes
+        missing = self.lost_siblings[self.leads].to(totals.dtype)
+        return (totals + lost * missing) / (sizes + missing)
+
+    @cached_property
+    def _all_single(self) -> bool:
+        return bool(self.leads.all()) and not self.lost_siblings.any()
+
+
 @dataclass(frozen=True)
-class Episodes:
+class Episodes(UnitMembers):
     """The trajectories of a batch. Positions refer to ``data``, which holds them end to end.
 
     Attributes:
         data: the rows in episode order. Episodes of one unit are adjacent.
         order: (n,) the original row at each position.
         starts, lengths: (episodes,) first position and number of steps.
-        units: (episodes,) the id of the independent unit: the cluster, else the group, else the
-            episode.
         unknown: why the units are not known to be independent, or None. If it is set, the
             episodes are merely runs of rows that chain.
         joined: how many truncated episodes went on in the next row, and were joined to it.
@@ -65,8 +105,7 @@ class Episodes:
     @cached_property
     def steps(self) -> Tensor:
         """(n,) the number of earlier steps in each position's episode."""
-        firsts = self.starts.index_select(0, self.owner)
-        return torch.arange(len(firsts), device=firsts.device) - firsts
+        return _counting(torch.zeros_like(self.starts), self.lengths)
 
     @cached_property
     def remaining(self) -> Tensor:
@@ -74,15 +113,28 @@ class Episodes:
         return self.lengths.index_select(0, self.owner) - self.steps
 
     @cached_property
-    def leads(self) -> Tensor:
-        """(episodes,) whether an episode is the first of its unit."""
-        return _after(self.units[1:] != self.units[:-1])
-
-    @cached_property
-    def lost_siblings(self) -> Tensor:
-        """(episodes,) how many episodes of the same unit left no transition."""
+    def lost_siblings(self) -> Tensor:  # type: ignore[override]
         counts = self.data.lost_siblings
         return torch.zeros_like(self.starts) if counts is None else counts[self.starts]
+
+    @property
+    def rows(self) -> Tensor:
+        """(n,) the number of each position in messages: its row in the file, or in the arrays."""
+        return self.order if self.data.file_rows is None else self.data.file_rows
+
+    def returns(self, gamma: float, steps: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(episodes,) the discounted reward of the first ``steps``, and the discount after them.
+
+        By default all steps count. The discount is 0 after a termination.
+        """
+        steps, rewards = self.lengths if steps is None else steps, self.data.rewards
+        decay = gamma ** torch.arange(int(self.lengths.max()) + 1).to(rewards)
+        parts = torch.stack([steps, self.lengths - steps], 1).flatten()
+        sums = torch.segment_reduce(
+            rewards * decay.index_select(0, self.steps), "sum", lengths=parts
+        )
+        ended = self.terminated & (steps == self.lengths)
+        return sums[::2], decay.index_select(0, steps).masked_fill(ended, 0)
 
     def join_advice(self) -> str:
         """What to add to a refusal of these episodes, if any goes on after a truncation."""
@@ -96,37 +148,13 @@ class Episodes:
     def cut(self, starts: Tensor, lengths: Tensor, units: Tensor) -> "Episodes":
         """Return the given stretches of positions, each within one episode, as episodes."""
         offsets = lengths.cumsum(0) - lengths
-        rows = torch.repeat_interleave(starts - offsets, lengths)
-        rows = rows + torch.arange(len(rows), device=rows.device)
-        return Episodes(self.data[rows], self.order[rows], offsets, lengths, units, self.unknown)
+        rows = _counting(starts, lengths)
+        data, order = self.data.take(rows), self.order.index_select(0, rows)
+        return Episodes(data, order, offsets, lengths, units, self.unknown)
 
     def select(self, chosen: Tensor) -> "Episodes":
         """Return the episodes that a mask or an index picks."""
         return self.cut(self.starts[chosen], self.lengths[chosen], self.units[chosen])
-
-    def mean_by_unit(
-        self, values: Tensor, *, lost: float | Literal["skip"] | None = None
-    ) -> Tensor:
-        """(units,) the mean of a per-episode quantity over each unit's episodes.
-
-        ``lost`` stands in for each episode that the unit lost, and is required if there are any.
-        Those that remain were chosen by their outcome, so a bound must pass the worst case, and
-        only an estimate may pass "skip".
-        """
-        if self.data.group_ids is None and self.data.cluster_ids is None:
-            return values
-        unit = self.leads.cumsum(0) - 1
-        sizes = unit.bincount()
-        totals = values.new_zeros(len(sizes)).index_add_(0, unit, values)
-        missing = self.lost_siblings[self.leads].to(totals.dtype)
-        if lost == "skip" or not missing.any():
-            return totals / sizes
-        if lost is None:
-            raise ValueError(
-                "Some groups or clusters lost an episode that has one row and no final "
-                "observation, so their other episodes are a biased sample. Log final observations."
-            )
-        return (totals + lost * missing) / (sizes + missing)
 
 
 def find_episodes(data: Transitions) -> Episodes:
@@ -138,7 +166,7 @@ def find_episodes(data: Transitions) -> Episodes:
     keys = data.cluster_ids if data.episode_ids is None else data.episode_ids
     if keys is not None and _scattered(keys):
         order = keys.argsort(stable=True)
-        data = data[order]
+        data = data.take(order)
     if data.episode_ids is None:
         begins, unknown, joined, ambiguous = _delimit_by_flags(data, order)
     else:
@@ -186,6 +214,14 @@ def _row(data: Transitions, order: Tensor, position: int | Tensor) -> int:
 def _after(breaks: Tensor) -> Tensor:
     """Mark the first entry, and each entry that follows a break."""
     return torch.cat([breaks.new_ones(1), breaks])
+
+
+def _counting(firsts: Tensor, lengths: Tensor) -> Tensor:
+    """Count up from each of ``firsts`` for so many steps, and lay the counts end to end."""
+    offsets = lengths.cumsum(0) - lengths
+    rises = lengths.new_ones(int(lengths.sum()) + 1)
+    jumps = (firsts - offsets).diff(prepend=firsts.new_ones(1))
+    return rises.index_add_(0, offsets, jumps).cumsum_(0)[:-1]
 
 
 def _differ(first: Tensor, second: Tensor, *, rounding: float = 0.0) -> Tensor:
@@ -252,7 +288,7 @@ def _gather_units(episodes: Episodes) -> Episodes:
             continue
         own = ids[episodes.starts]
         if (mixed := ids != own[episodes.owner]).any():
-            row = _row(episodes.data, episodes.order, mixed.nonzero()[0])
+            row = int(episodes.rows[mixed][0])
             raise ValueError(
                 f"{kind}_ids changes within an episode, in row {row}. "
                 f"Give all rows of an episode one {kind}, and each episode its own episode_ids "
@@ -274,7 +310,7 @@ def _check_groups(episodes: Episodes, same: Tensor) -> None:
         (episodes.units[1:] != episodes.units[:-1], "is in another cluster"),
     ):
         if (same & apart).any():
-            row = _row(episodes.data, episodes.order, episodes.starts[1:][same & apart][0])
+            row = int(episodes.rows[episodes.starts[1:][same & apart][0]])
             raise ValueError(
                 f"The episode that begins in row {row} {cause} than the rest of its group. "
                 "group_ids is for rollouts from one first state; otherwise leave it out, or pass "

@@ -1,14 +1,15 @@
 """A record of which data something was fitted to, made of hashes and their counts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .keys import count, mix
+from .hashing import mix
 
+KEPT = 8192  # distinct keys in one table of counts
 RUN = 48  # changes in a row. Each is matched by chance at most half of the time
 
 
@@ -39,6 +40,38 @@ def distinct(fingerprints: Iterable[Fingerprint]) -> tuple[Fingerprint, ...]:
         ):
             kept.append(new)
     return tuple(kept)
+
+
+def count(keys: np.ndarray) -> np.ndarray:
+    """(k, 2) the `KEPT` smallest distinct keys, each with its count.
+
+    That is a random sample of the distinct keys, and a key is in it with all of its repeats.
+    """
+    if len(keys) > 8 * KEPT:  # unless keys repeat, a small part holds all that are kept
+        small = keys.compress(keys < 2**64 // len(keys) * KEPT)
+        if len(small) <= 8 * KEPT and len(table := count(small)) == KEPT:
+            return table
+    keys = np.sort(keys)
+    firsts = np.flatnonzero(np.append(len(keys) > 0, keys[1:] != keys[:-1]))[: KEPT + 1]
+    return np.stack([keys[firsts], np.diff(firsts, append=len(keys))], 1)[:KEPT]
+
+
+def merge(tables: np.ndarray) -> np.ndarray:
+    """The `count` of several batches together, from their tables laid end to end."""
+    keys, places = np.unique(tables[:, 0], return_inverse=True)
+    return np.stack([keys, np.bincount(places, tables[:, 1]).astype(np.int64)], 1)[:KEPT]
+
+
+def align(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """(tables, k) each table's counts of the keys that all of them would have kept."""
+    top = min((table[-1, 0] for table in tables if len(table) == KEPT), default=2**63 - 1)
+    tables = [table[table[:, 0] <= top] for table in tables]
+    keys = np.sort(np.concatenate([table[:, 0] for table in tables]))
+    keys = keys[np.diff(keys, prepend=-1) > 0]
+    counts = np.zeros((len(tables), len(keys)), dtype=np.int64)
+    for row, table in zip(counts, tables, strict=True):
+        row[np.searchsorted(keys, table[:, 0])] = table[:, 1]
+    return counts
 
 
 def episode_keys(

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .chain import Chain
-from .dependence import depends, exceeds, numbered, row_keys
+from .dependence import depends, exceeds, numbered
+from .hashing import row_keys
 
 if TYPE_CHECKING:
     from .transitions import Transitions

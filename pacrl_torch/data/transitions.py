@@ -176,6 +176,10 @@ class Transitions:
         index = [int(rows)] if _is_one_index(rows) else rows
         return self._map(lambda name: getattr(self, name)[index])
 
+    def take(self, rows: Tensor) -> "Transitions":
+        """The rows at some non-negative positions, which is quicker than indexing."""
+        return self._map(lambda name: getattr(self, name).index_select(0, rows))
+
     def to(self, device: torch.device | str | None) -> "Transitions":
         """Return the same rows on a device."""
         return self._map(lambda name: getattr(self, name).to(device=device))

@@ -11,7 +11,7 @@ from ..certificates.approximate import Scores
 from ..certificates.sample import Sample
 from ..certificates.support import Support
 from ..data.episodes import Episodes
-from ..data.keys import mix
+from ..data.hashing import mix
 from ..features.base import FeatureMap
 from ..models.policy import Target
 from .coverage import Gaps, gaps_of

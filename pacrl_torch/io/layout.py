@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..data.dependence import row_keys
+from ..data.hashing import row_keys
 from .columns import FLAGS
 from .raw import RawLog, RepeatedIdsError, gather
 

@@ -31,7 +31,7 @@ def test_coverage_is_exact_over_every_sequence_of_nine_coins():
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=9), st.floats(0.01, 1), st.floats(0, 0.98))
 def test_a_blocks_statistics_never_win_more_than_its_scores(scores, mean, share):
-    points, counts = means._worst_scores(table(scores, 1)[0, 0].numpy())
+    (points,), (counts,) = means._worst_scores(table(scores, 1)[0].numpy())
     exact = np.log1p(share / mean * (np.array(scores) - mean)).sum()
     assert counts @ np.log1p(share / mean * (points - mean)) <= exact + 1e-9
 

@@ -12,15 +12,15 @@ from scipy.signal import lfilter
 from scipy.stats import binom, poisson
 
 import pacrl_torch as pacrl
+from pacrl_torch.bounds import evidence
 from pacrl_torch.bounds.mixing import forgetting_from_mixing
-from pacrl_torch.certificates import evidence
+from pacrl_torch.certificates.checks import not_covered, not_stationary, still_remembers
 from pacrl_torch.certificates.horizon import forgetting_gap
 from pacrl_torch.certificates.independence import chunks, copies, groups_by_state
-from pacrl_torch.certificates.refutations import not_covered, not_stationary, still_remembers
 from pacrl_torch.certificates.reuse import overlaps
-from pacrl_torch.certificates.survey import take_survey
-from pacrl_torch.data import keys
 from pacrl_torch.data.episodes import find_episodes
+from pacrl_torch.data.fingerprint import KEPT
+from pacrl_torch.data.survey import take_survey
 from pacrl_torch.data.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -275,14 +275,14 @@ def test_batches_give_the_same_survey_as_the_whole():
     parts = take_survey(find_episodes(data[data.episode_ids % 3 == part]) for part in range(3))
     for one, other in zip(*([s.tables, s.sample, *s.heads] for s in (whole, parts)), strict=True):
         assert all(np.array_equal(one[name], other[name]) for name in one)
-    assert max(map(len, whole.tables.values())) == keys.KEPT
+    assert max(map(len, whole.tables.values())) == KEPT
 
 
 @pytest.mark.parametrize("total", [2, 3, 10, 64, 65, 500])
 def test_no_coin_lets_a_bet_on_a_cell_gain_on_average(total):
     heads = np.arange(total + 1)
     equal = [evidence.too_equal(np.array([h, 999]), np.array([total - h, 999])) for h in heads]
-    arrive = [2 * evidence.more_arrive(np.array([h]), np.array([total - h])) for h in heads]
+    arrive = [2 * evidence.more_arrive(np.array([[h]]), np.array([[total - h]])) for h in heads]
     for bias in (0.1, 0.4, 0.5):
         odds = binom.pmf(heads, total, bias)
         assert odds @ np.exp(equal) <= 1 + 1e-9

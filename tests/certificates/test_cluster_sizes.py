@@ -6,8 +6,8 @@ import pytest
 
 import pacrl_torch as pacrl
 from pacrl_torch.certificates.independence import sized_by_outcome
-from pacrl_torch.certificates.survey import take_survey
 from pacrl_torch.data.episodes import find_episodes
+from pacrl_torch.data.survey import take_survey
 
 pytestmark = pytest.mark.filterwarnings("error")
 VISITS = np.arange(12)

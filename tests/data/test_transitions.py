@@ -99,7 +99,7 @@ def test_a_cluster_is_one_unit_whose_episodes_are_averaged(ids):
     episodes = find_episodes(rows([0, 1, 0, 3], [4] * 4, **fields, **ids))
     assert episodes.units.tolist() == [7, 7, 9, 9]
     assert episodes.data.rewards.tolist() == [2, 4, 1, 5]
-    assert episodes.mean_by_unit(episodes.data.rewards**2).tolist() == [10, 13]
+    assert episodes.mean_by_unit(episodes.data.rewards**2, lost=0).tolist() == [10, 13]
 
 
 def test_lost_episodes_enter_the_mean_of_their_unit():
@@ -108,8 +108,6 @@ def test_lost_episodes_enter_the_mean_of_their_unit():
     episodes = find_episodes(data)
     assert episodes.mean_by_unit(episodes.data.rewards, lost=10).tolist() == [7, 4]
     assert episodes.mean_by_unit(episodes.data.rewards, lost="skip").tolist() == [1, 4]
-    with pytest.raises(ValueError, match="biased sample"):
-        episodes.mean_by_unit(episodes.data.rewards)
 
 
 def test_hashed_folds_are_balanced_and_differ_by_seed():

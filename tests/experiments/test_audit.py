@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import pacrl_torch as pacrl
-from pacrl_torch.bellman.windows import windows
 from pacrl_torch.bounds.betting import place_bet, powers
 from pacrl_torch.certificates import (
     certifier,
@@ -19,7 +18,7 @@ from pacrl_torch.certificates import (
     visited,
 )
 from pacrl_torch.certificates.declarations import Declarations
-from pacrl_torch.data.episodes import find_episodes
+from pacrl_torch.data.episodes import Episodes, find_episodes
 from pacrl_torch.domains.worlds import ring
 from pacrl_torch.evaluation.ingredients import Ingredients
 from pacrl_torch.evaluation.stages import Stages
@@ -46,8 +45,14 @@ def rewrite_episodes(patch, change):
     patch.setattr(sample, "find_episodes", lambda data: change(find_episodes(data)))
 
 
-def rewrite_windows(patch, change):
-    patch.setattr(targets, "windows", lambda part, **how: change(windows(part, **how), how))
+def rewrite_discounts(patch, change):
+    honest = Episodes.returns
+
+    def returns(episodes, gamma, steps=None):
+        lengths = episodes.lengths if steps is None else steps
+        return honest(episodes, gamma, steps)[0], change(gamma ** lengths.double())
+
+    patch.setattr(Episodes, "returns", returns)
 
 
 def count_chunks_as_units(patch):
@@ -70,11 +75,14 @@ def assume_stationarity(patch):
 
 
 def use_each_episodes_own_horizon(patch):
-    def loss(values, ends, cut, width, decay, credits):
-        gaps = cut.returns + cut.discounts * ends - values
-        return (gaps / (1 - cut.discounts.mean())).square().expand(len(credits), -1)
+    def squares(found, credits):
+        cut = found.cut
+        gaps = (
+            cut.returns + cut.discounts * found.last.mean - found.first.mean
+        ) / found.limits.width
+        return powers((gaps / (1 - cut.discounts.mean())).square().expand(len(credits), -1))
 
-    patch.setattr(unit_losses, "stationary_loss", loss)
+    patch.setattr(unit_losses.Residuals, "squares", squares)
 
 
 def multiply_worst_case_residuals(patch):
@@ -97,14 +105,11 @@ def weigh_steps_by_episode_length(patch):
 
 
 def bootstrap_through_terminations(patch):
-    def change(cut, how):
-        return replace(cut, discounts=how["gamma"] ** (cut.last - cut.first + 1).double())
-
-    rewrite_windows(patch, change)
+    rewrite_discounts(patch, lambda decay: decay)
 
 
 def stop_at_truncations(patch):
-    rewrite_windows(patch, lambda cut, _: replace(cut, discounts=0 * cut.discounts))
+    rewrite_discounts(patch, lambda decay: 0 * decay)
 
 
 def back_up_the_logging_policy(patch):

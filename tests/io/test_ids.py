@@ -145,7 +145,7 @@ def test_a_person_is_a_cluster_and_never_cut(tmp_path, read, name):
     episodes = find_episodes(read(path))
     assert episodes.units.unique(return_counts=True)[1].tolist() == [10] * 6
     firsts = episodes.data.rewards[episodes.starts]
-    assert sorted(episodes.mean_by_unit(firsts).tolist()) == [54, 56, 58, 60, 62, 64]
+    assert sorted(episodes.mean_by_unit(firsts, lost=0).tolist()) == [54, 56, 58, 60, 62, 64]
     assert sum(len(batch.cluster_ids.unique()) for batch in pacrl.stream(path, batch_rows=40)) == 6
     assert read(path, columns={"cluster_ids": None}).cluster_ids is None
 

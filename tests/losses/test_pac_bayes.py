@@ -6,7 +6,7 @@ import torch
 from scipy import integrate
 
 import pacrl_torch as pacrl
-from pacrl_torch.bounds.betting import stake_ladder, wealth_lost
+from pacrl_torch.bounds.betting import STAKES, wealth_lost
 from pacrl_torch.certificates.held_out import CREDITS
 from pacrl_torch.domains.worlds import chain, ring
 from pacrl_torch.models.clipped import clipped_normal
@@ -67,8 +67,9 @@ def test_unit_powers_bound_the_monte_carlo_loss_of_wealth(length, horizon, centr
         alone = partners == torch.arange(15)
         kinds = [(true**2 - credit * error**2, 1) for credit in credits]
         kinds.append((own * own[:, partners] / (1 + alone), (1 + alone) / 2))
-    stakes = stake_ladder(torch.device("cpu"))[[30, 50, 70]]
-    bounds = torch.stack([wealth_lost(unit, stakes) for unit in loss.unit_powers(posterior)])
+    stakes = torch.tensor(STAKES)[[30, 50, 70]]
+    bounds = np.stack([wealth_lost(unit) for unit in loss.unit_powers(posterior)])
+    bounds = torch.tensor(bounds[..., [30, 50, 70]])
     for (losses, share), bound in zip(kinds, bounds.permute(1, 2, 0), strict=True):
         draws = -(-stakes[:, None, None] * losses).log1p() * share
         assert (bound >= draws.mean(1) - 4 * draws.std(1) / 100 - 1e-12).all()
@@ -81,10 +82,10 @@ def test_total_is_the_theorem_and_a_chosen_horizon_is_paid_for(horizon):
     data, posterior = ring(6).sample(300, 2, seed=0), pacrl.GaussianPosterior(PRIOR, mean=[1.2] * 6)
     loss = pacrl.PACBayesLoss(data, FEATURES, PRIOR, stationary=True, horizon=horizon, **OPTIONS)
     nats = posterior.kl().item() + math.log((1 if horizon else 3 * 4) / 0.03)
-    stakes, kept = stake_ladder(torch.device("cpu")), 1 - 0.7**2
+    stakes, kept = torch.tensor(STAKES), 1 - 0.7**2
     rates = torch.cat([stakes * kept, stakes * kept**2 / 2])  # squares, and then pairs
     prior = (torch.tensor([32, 1]).double() / 33 / 96).log().repeat_interleave(96)
-    lost = wealth_lost(loss.unit_powers(posterior).sum(0), stakes).flatten() - prior
+    lost = torch.tensor(wealth_lost(loss.unit_powers(posterior).sum(0))).flatten() - prior
     logs = (torch.linspace(0, 800, 8001)[:, None] * rates - lost).log_softmax(1)
     costs = (logs.exp() * (lost + logs)).sum(1) + nats
     share = (-(-costs / 300).expm1() / (logs.exp() @ rates)).min().item()

@@ -7,36 +7,38 @@ Poisson. The number is in fact fixed, so the fullest cell, which the others dete
 """
 
 import math
-from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 DECISIVE = math.log(1000)  # each of the ten tests may be wrong once in 1,000 times
 _SHARPNESS = 4.0 ** np.arange(-2, 6)[:, None]
 _TABULATED = 64
 
 
-def pooled(evidence: Iterable[float] | np.ndarray) -> float:
-    """The evidence from splitting one's wealth evenly among several bets."""
-    values = np.fromiter(evidence, float)
-    return float(np.logaddexp.reduce(values) - math.log(len(values) or 1))
+def pooled(evidence: ArrayLike) -> Any:
+    """The evidence from splitting one's wealth evenly among bets, listed along the first axis."""
+    values = np.asarray(evidence, float)
+    return np.logaddexp.reduce(values) - math.log(len(values) or 1)
 
 
 def too_equal(first: np.ndarray, second: np.ndarray, *, cells_per_unit: int = 1) -> float:
     """Evidence that two counts of each cell agree better than chance allows.
 
-    Given their sum, one count is binomial, and a fair coin gives the closest agreement. Where a
-    unit adds to several cells, Hölder's inequality divides the evidence by their number.
+    The counts are (cells,), or (partitions, cells), whose bets are pooled. Given their sum, one
+    count is binomial, and a fair coin gives the closest agreement. Where a unit adds to several
+    cells, Hölder's inequality divides the evidence by their number.
     """
-    kept = first + second > 1
-    kept[np.argmax(first + second) if len(kept) else slice(0)] = False
-    totals, gaps = (first + second)[kept], np.abs(first - second)[kept]
-    totals, gaps, repeats = _distinct_pairs(totals, gaps)
+    totals, gaps = np.atleast_2d(first + second, np.abs(first - second))
+    if totals.size:
+        totals[np.arange(len(totals)), totals.argmax(1)] = 0
+    totals, gaps, repeats = _distinct_pairs(totals, gaps, totals > 1)
     beyond = (1 + 2 * _SHARPNESS) ** -0.5 + (1 + totals % 2) * np.sqrt(2 / np.pi / totals)
     fair = np.where(totals > _TABULATED, beyond, _fair_closeness()[:, totals.clip(max=_TABULATED)])
     wealth = 0.1 + 0.9 * _closeness(totals, gaps) / fair
-    return pooled(np.log(wealth) @ repeats / cells_per_unit)
+    return pooled((np.log(wealth) @ repeats).ravel() / cells_per_unit)
 
 
 def too_small(sums: np.ndarray, squares: np.ndarray) -> float:
@@ -51,19 +53,21 @@ def too_small(sums: np.ndarray, squares: np.ndarray) -> float:
 
 
 def more_arrive(arrivals: np.ndarray, departures: np.ndarray) -> float:
-    """Evidence that units arrive in some cells more often than they depart from them."""
-    arrivals, departures, repeats = _distinct_pairs(arrivals, departures)
+    """Evidence that units arrive in some cells more often than they depart from them.
+
+    The counts are (partitions, cells), and the partitions' bets are pooled.
+    """
+    arrivals, departures, repeats = _distinct_pairs(arrivals, departures, arrivals + departures > 0)
     stakes = np.array([0.05, 0.15, 0.4, 0.9])[:, None]
     won = arrivals * np.log1p(stakes) + departures * np.log1p(-stakes)
     wealth = [np.logaddexp(math.log(1 - share), math.log(share) + won) for share in (0.05, 0.5)]
-    return pooled(np.concatenate(wealth) @ repeats / 2)
+    return pooled((np.concatenate(wealth) @ repeats).ravel() / 2)
 
 
 def one_sided(terms: np.ndarray) -> np.ndarray:
     """(k,) evidence that (n, k) terms, clipped to [-1, 1], have a mean other than 0."""
-    stakes = np.outer([-1, 1], [0.1, 0.35, 0.99]).ravel()
-    wealth = np.log1p(terms.clip(-1, 1)[..., None] * stakes).sum(0)
-    return np.array([pooled(column) for column in wealth])
+    stakes = np.outer([-1, 1], [0.1, 0.35, 0.99]).reshape(-1, 1, 1)
+    return pooled(np.log1p(terms.clip(-1, 1) * stakes).sum(1))
 
 
 def too_regular(counts: np.ndarray) -> float:
@@ -116,7 +120,15 @@ def _fair_closeness() -> np.ndarray:
     return table
 
 
-def _distinct_pairs(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Most cells have the same few small counts, so each pair of counts is worked out once."""
-    pairs, repeats = np.unique(first << 32 | second, return_counts=True)
-    return pairs >> 32, pairs & (2**32 - 1), repeats
+def _distinct_pairs(
+    first: np.ndarray, second: np.ndarray, chosen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of counts in the ``chosen`` cells, and (pairs, partitions) how often each occurs.
+
+    Most cells have the same few small counts, so each pair is worked out once.
+    """
+    partitions, size = np.arange(len(first)), int(second.max(initial=0)) + 1
+    codes = (first * size + second) * len(first) + partitions[:, None]
+    codes, repeats = np.unique(codes[chosen], return_counts=True)
+    pairs, own = np.divmod(codes, len(first))
+    return *np.divmod(pairs, size), (own[:, None] == partitions) * repeats[:, None].astype(float)

@@ -1,18 +1,19 @@
 """One pass over the data that keeps what the checks need, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.episodes import Episodes
-from ..data.fingerprint import Fingerprint, count_runs, episode_keys
-from ..data.keys import KEPT, count, merge, mix, state_keys
-from ..data.source import TransitionStream
-from ..data.vocabulary import Vocabulary
+from .episodes import Episodes
+from .fingerprint import KEPT, Fingerprint, count, count_runs, episode_keys, merge
+from .hashing import mix, state_keys
+from .source import TransitionStream
+from .vocabulary import Vocabulary
 
 SAMPLED = 4096  # units in a sample
 LAGS = (1, 8, 64)  # steps after which a sampled episode's state is kept
@@ -89,17 +90,19 @@ class Survey:
         centre, spread = self._scales
         return np.arctan((points - centre) / spread) / np.pi + 0.5
 
-    def partitions(self, points: np.ndarray, *, finest: int = _BITS) -> Iterator[np.ndarray]:
-        """The cell of each point, below 2^``finest``, in grids on each coordinate and on all."""
-        digits = (self.place(points) * (2**_BITS - 1)).astype(np.int64).T.copy()
-        for bits in (5, _BITS if finest == _BITS else 2):
-            yield from digits >> (_BITS - bits)
-        cells = np.zeros(len(points), dtype=np.int64)
-        for depth in range(finest + 6 if finest == _BITS else finest):
-            level, axis = divmod(depth, len(digits))
-            cells = 2 * cells + (digits[axis] >> max(_BITS - 1 - level, 0) & 1)
-            if depth % 3 == 2:
-                yield cells if depth < finest else mix(cells) >> (63 - finest)
+    def partitions(self, points: np.ndarray, *, finest: int = _BITS) -> np.ndarray:
+        """(grids, n) each point's cell, below 2^``finest``, in grids on each axis and on all."""
+        digits = (self.place(points).T * (2**_BITS - 1)).astype(np.int32, order="C")
+        fine, depth = (_BITS, _BITS + 6) if finest == _BITS else (2, finest)
+        # A grid on all axes halves them in turn.
+        levels, axes = np.divmod(np.arange(depth // 3 * 3, dtype=np.int32), len(digits))
+        bits = digits[axes] >> np.maximum(_BITS - 1 - levels, 0)[:, None] & 1
+        joint = list(
+            accumulate(4 * bits[::3] + 2 * bits[1::3] + bits[2::3], lambda a, b: 8 * a + b)
+        )
+        hashed = [mix(cells.astype(np.int64)) >> (63 - finest) for cells in joint[finest // 3 :]]
+        single = [digits >> (_BITS - 5), digits >> (_BITS - fine)]
+        return np.vstack([*single, *joint[: finest // 3], *hashed], dtype=np.int32)
 
     @cached_property
     def _scales(self) -> tuple[np.ndarray, np.ndarray]:
@@ -195,9 +198,9 @@ class _Batch:
         }
 
     def samples(self) -> list[Columns]:
-        rows = self.episodes.order if self.data.file_rows is None else self.data.file_rows
-        orders = (mix(self.ids), self.ids, rows.cpu().numpy()[self.firsts])
-        members = self._members(orders[0], rows.cpu().numpy())
+        rows = self.episodes.rows.cpu().numpy()
+        orders = (mix(self.ids), self.ids, rows[self.firsts])
+        members = self._members(orders[0], rows)
         chosen = [_least(order, size) for order, size in zip(orders, _SAMPLE_SIZES, strict=False)]
         sample, *heads = (
             {
