@@ -88,7 +88,7 @@ class Bet(NamedTuple):
         """The bet on the folds' average, in which each weighs as its ``units`` times ``rate``."""
         units, cost, stake, rate, loss = zip(*bets, strict=True)
         stake, rate = np.average([stake, rate], 1, units).tolist()
-        return Bet(sum(units), sum(cost), stake, rate, sum(loss))
+        return Bet(sum(units), torch.stack(cost).sum(), stake, rate, torch.stack(loss).sum())
 
 
 @np.errstate(invalid="ignore")  # weights that have diverged are reported by a cost of NaN

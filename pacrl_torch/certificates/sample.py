@@ -152,8 +152,15 @@ class Sample:
         units, rewards = self.source.total(torch.tensor(sums, device=self.device)).tolist()
         table = self.source.gather(torch.tensor(np.concatenate(tables), device=self.device))
         steps, ended, counts = lengths = Lengths.of(table.numpy(force=True))
-        totals = (units + lost, counts.sum() + lost, counts @ ended, counts @ steps)
-        return Census(*map(int, totals), int(steps.max(initial=1)), rewards, lengths)
+        return Census(
+            units=int(units) + lost,
+            episodes=int(counts.sum()) + lost,
+            terminated=int(counts @ ended),
+            rows=int(counts @ steps),
+            longest=int(steps.max(initial=1)),
+            rewards=rewards,
+            lengths=lengths,
+        )
 
     @cached_property
     def survey(self) -> Survey:

@@ -47,7 +47,7 @@ class Targets(UnitMembers):
         cut = whole = episodes.returns(declared.gamma)
         if horizon is not None:
             steps, complete = lengths.clamp(max=horizon), complete | (lengths >= horizon)
-            cut = episodes.returns(declared.gamma, steps)
+            cut = episodes.returns(declared.gamma, horizon)
         return Targets(
             data.observations.index_select(0, episodes.starts),
             data.next_observations.index_select(0, episodes.starts + steps - 1),

@@ -122,19 +122,18 @@ class Episodes(UnitMembers):
         """(n,) the number of each position in messages: its row in the file, or in the arrays."""
         return self.order if self.data.file_rows is None else self.data.file_rows
 
-    def returns(self, gamma: float, steps: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """(episodes,) the discounted reward of the first ``steps``, and the discount after them.
+    def returns(self, gamma: float, horizon: int | None = None) -> tuple[Tensor, Tensor]:
+        """(episodes,) the discounted reward of the first steps, and the discount after them.
 
-        By default all steps count. The discount is 0 after a termination.
+        At most ``horizon`` steps count. The discount is 0 after a termination.
         """
-        steps, rewards = self.lengths if steps is None else steps, self.data.rewards
-        decay = gamma ** torch.arange(int(self.lengths.max()) + 1).to(rewards)
-        parts = torch.stack([steps, self.lengths - steps], 1).flatten()
-        sums = torch.segment_reduce(
-            rewards * decay.index_select(0, self.steps), "sum", lengths=parts
-        )
-        ended = self.terminated & (steps == self.lengths)
-        return sums[::2], decay.index_select(0, steps).masked_fill(ended, 0)
+        longest, rewards = int(self.lengths.max()), self.data.rewards
+        counted, decay = min(horizon or longest, longest), gamma ** np.arange(longest + 1.0)
+        weights = (decay * (np.arange(longest + 1) < counted)).take(self.steps.numpy(force=True))
+        sums = np.add.reduceat(weights * rewards.numpy(force=True), self.starts.numpy(force=True))
+        discounts = rewards.new_tensor(decay).index_select(0, self.lengths.clamp(max=counted))
+        ended = self.terminated & (self.lengths <= counted)
+        return rewards.new_tensor(sums), discounts.masked_fill(ended, 0)
 
     def join_advice(self) -> str:
         """What to add to a refusal of these episodes, if any goes on after a truncation."""

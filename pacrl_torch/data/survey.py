@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -97,12 +96,12 @@ class Survey:
         # A grid on all axes halves them in turn.
         levels, axes = np.divmod(np.arange(depth // 3 * 3, dtype=np.int32), len(digits))
         bits = digits[axes] >> np.maximum(_BITS - 1 - levels, 0)[:, None] & 1
-        joint = list(
-            accumulate(4 * bits[::3] + 2 * bits[1::3] + bits[2::3], lambda a, b: 8 * a + b)
-        )
-        hashed = [mix(cells.astype(np.int64)) >> (63 - finest) for cells in joint[finest // 3 :]]
+        joint = 4 * bits[::3] + 2 * bits[1::3] + bits[2::3]
+        for level in range(1, len(joint)):
+            joint[level] += 8 * joint[level - 1]
+        hashed = mix(joint[finest // 3 :].astype(np.int64)) >> (63 - finest)
         single = [digits >> (_BITS - 5), digits >> (_BITS - fine)]
-        return np.vstack([*single, *joint[: finest // 3], *hashed], dtype=np.int32)
+        return np.vstack([*single, joint[: finest // 3], hashed], dtype=np.int32)
 
     @cached_property
     def _scales(self) -> tuple[np.ndarray, np.ndarray]:

@@ -203,3 +203,11 @@ def test_a_few_long_episodes_leave_the_bounds_at_visited_states_alone():
     assert "first 8 steps (84% of the rows)" in str(mixed).splitlines()[0]
     assert often.visited_share is None
     assert often.visited_steps >= 1000
+
+
+def test_the_returns_of_all_units_correct_a_slightly_biased_function():
+    data = TWO.sample(40_000, None, seed=0)
+    result = pacrl.certify(table(0.208, 0.808, 0, 0), data, claims=["value_error"], **COINS)
+    margin = 1.96 * float(data.rewards.std()) / 200
+    assert result.estimate == pytest.approx(float(data.rewards.mean()))
+    assert result.interval == pytest.approx(result.estimate + np.array([-margin, margin]), abs=1e-4)

@@ -48,9 +48,9 @@ def rewrite_episodes(patch, change):
 def rewrite_discounts(patch, change):
     honest = Episodes.returns
 
-    def returns(episodes, gamma, steps=None):
-        lengths = episodes.lengths if steps is None else steps
-        return honest(episodes, gamma, steps)[0], change(gamma ** lengths.double())
+    def returns(episodes, gamma, horizon=None):
+        lengths = episodes.lengths.clamp(max=horizon or 2**62)
+        return honest(episodes, gamma, horizon)[0], change(gamma ** lengths.double())
 
     patch.setattr(Episodes, "returns", returns)
 
