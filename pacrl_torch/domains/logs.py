@@ -12,7 +12,7 @@ from ..data.ranges import ReturnRange
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
 from ..io.loading import load
-from ..io.options import Droppable, Ends, EpisodeRule, MissingRewards, Options, Resets
+from ..io.options import Options
 from ..io.streaming import stream
 
 
@@ -56,26 +56,15 @@ class Declared:
 
 
 @dataclass(kw_only=True)
-class LogFiles(Declared):
-    """Logs on disk. The options are those of `load` and `stream`; `torchrun` implies `stream`.
-
-    They are listed again because a config writes each one that is unset as null.
-    """
+class LogFiles(Declared, Options):
+    """Logs on disk. The options are those of `load` and `stream`; `torchrun` implies `stream`."""
 
     path: str | list[str]
-    columns: dict[str, Any] | None = None
-    ends: Ends | None = None
-    time_limit: int | None = None
-    episodes: EpisodeRule | None = None
-    resets: Resets | None = None
-    late_rewards: bool = False
-    missing_rewards: MissingRewards | None = None
-    drop: list[Droppable] | None = None
-    time_format: str | None = None
-    text: dict[str, Any] | list[str] | None = None
-    decimal: str | None = None
-    encoding: str = "utf-8"
     stream: bool = False
+
+    def __post_init__(self) -> None:
+        Declared.__post_init__(self)
+        Options.__post_init__(self)
 
     def load(self, *, seed: int = 0) -> Transitions | TransitionStream:
         """Read the files."""
@@ -83,9 +72,7 @@ class LogFiles(Declared):
         streamed = self.stream or distributed.is_torchelastic_launched()
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # in the report
-                if streamed:
-                    return stream(self.path, **options)
-                return load(self.path, encoding=self.encoding, **options)
+                return stream(self.path, **options) if streamed else load(self.path, **options)
         except ValueError as error:
             if "=" not in str(error):
                 raise

@@ -6,6 +6,7 @@ import torch
 from ..data.episodes import JOIN_REMEDY, Episodes, end_at, find_episodes
 from ..data.resets import check_resets
 from ..data.transitions import Transitions
+from .conversion import Column
 from .endings import check_last_rewards, endings, step_flags, step_rewards
 from .layout import Layout, arrange
 from .layout_checks import check_layout, remedies
@@ -13,7 +14,7 @@ from .logs import FINAL_ROW, NO_REWARD, NO_SUCCESSOR, Logs, Report
 from .options import Options
 from .probabilities import add_probabilities
 from .raw import RawLog, RepeatedIdsError
-from .readers.base import Column, Sheet
+from .readers.base import Sheet
 from .repairs import leave_out_surplus
 from .vectors import coding_notes, lookalikes, read_vectors, require_filled
 

@@ -1,19 +1,21 @@
 """From the cells of a column to numbers, flags, times and ids. Doubtful cells are refused."""
 
-from collections.abc import Collection, Sequence
-from functools import reduce
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property, reduce
 from typing import NoReturn
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 
 from ..data.hashing import hash_ids
 from ..data.ids import id_numbers
 from . import spelling
-from .readers.base import Column, Sheet
+from .conversion import Column, as_column, is_text, plain_numbers, simplified, whole_numbers
+from .readers.base import Array, Sheet
 
 FILL = "Fill it in, or remove that row and the rest of its episode."
+SEARCHED = 4096  # cells that are searched for a decimal mark at a time
 
 
 class Cells:
@@ -32,9 +34,11 @@ class Cells:
     def __init__(
         self, sheet: Sheet, names: Sequence[str], verbatim: Collection[str], decimal: str | None
     ) -> None:
-        self.sheet, self._decimal, self._verbatim = sheet, decimal, set(verbatim)
-        self.columns = sheet.read(names, set(names) if decimal == "," else self._verbatim)
-        lengths = {name: len(column.values) for name, column in self.columns.items()}
+        self.sheet, self._decimal = sheet, decimal
+        arrays, exact = self._read(names), set(verbatim)
+        self._texts = [a for name, a in arrays.items() if name not in exact and is_text(a)]
+        self.columns = {name: self._column(name, a, name in exact) for name, a in arrays.items()}
+        lengths = {name: len(array) for name, array in arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The arrays have unequal lengths, {lengths}: give one entry a row.")
         self.count = self.total = lengths[names[0]]
@@ -53,12 +57,10 @@ class Cells:
 
     def fetch(self, names: Sequence[str], *, verbatim: bool = False) -> None:
         """Read further columns."""
-        new = [name for name in names if name not in self.columns]
-        self._verbatim.update(new)  # they are no evidence for other columns' decimal mark
-        read = self.sheet.read(new, set(new) if verbatim or self._decimal == "," else ())
-        for name, (values, blank) in read.items():
-            if len(values) != self.total:
-                raise ValueError(f"{name!r} has {len(values):,} entries: give one a row.")
+        for name, array in self._read([name for name in names if name not in self.columns]).items():
+            if len(array) != self.total:
+                raise ValueError(f"{name!r} has {len(array):,} entries: give one a row.")
+            values, blank = self._column(name, array, verbatim)
             self.columns[name] = Column(values[self._kept], blank[self._kept])
 
     def refuse(
@@ -135,6 +137,19 @@ class Cells:
             return np.zeros(self.count, dtype=np.int64)
         return reduce(hash_ids, (torch.tensor(self._id_column(name)) for name in names)).numpy()
 
+    def _read(self, names: Sequence[str]) -> dict[str, Array]:
+        arrays = self.sheet.read(list(dict.fromkeys(names)))
+        return {name: simplified(name, array) for name, array in arrays.items()}
+
+    def _column(self, name: str, array: Array, verbatim: bool) -> Column:
+        """Text becomes numbers at once if it plainly is. `parsed` reads any other cell by cell."""
+        if is_text(array) and verbatim:
+            array = whole_numbers(array)
+        elif is_text(array):
+            usual = self.sheet.separator in (",", None)
+            array = plain_numbers(array, self._decimal or ("." if usual else self._file_mark))
+        return as_column(name, array)
+
     def _id_column(self, name: str) -> np.ndarray:
         if name not in self._ids:
             values, blank = column = self.columns[name]
@@ -174,14 +189,24 @@ class Cells:
         values = self.columns[name].values
         if self._decimal or not (marked := next(filter(spelling.is_marked, values), "")):
             return self._decimal or "."
-        others = (column for other, column in self.columns.items() if other not in self._verbatim)
-        for column in chain([self.columns[name]], others):
-            if not column.is_text:
-                if self.sheet.separator and (column.values % 1 != 0).any():
-                    return "."
-            elif mark := next(filter(None, map(spelling.proved_mark, column.values)), ""):
-                return mark
-        if "," in marked or self.sheet.separator == ";":
+        mark = _proved_mark(values) or self._file_mark
+        if not mark and ("," in marked or self.sheet.separator == ";"):
             problem = "its mark may be decimal or group thousands. Pass decimal=',' or decimal='.'."
             self.refuse(name, values == marked, problem)
-        return "."
+        return mark or "."
+
+    @cached_property
+    def _file_mark(self) -> str:
+        return _proved_mark(cell for text in self._texts for cell in _with_marks(text))
+
+
+def _proved_mark(cells: Iterable[str]) -> str:
+    return next(filter(None, map(spelling.proved_mark, cells)), "")
+
+
+def _with_marks(text: Array) -> Iterator[str]:
+    for start in range(0, len(text), SEARCHED):
+        part = text[start : start + SEARCHED]
+        yield from (
+            c.strip() for c in part.filter(pc.match_substring_regex(part, "[.,]")).to_pylist()
+        )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -69,6 +69,7 @@ PROBABILITIES = ("action_probabilities", "action_log_probabilities")
 VECTORS = ("next_observations", "observations", "actions")
 IDS = ("episode_ids", "group_ids", "cluster_ids", "runs")
 FLAGS = ("terminations", "truncations", "dones")
+DATES = ("date", "datetime")
 WORD = re.compile(r"\d+|[^\W\d_]+")
 _PRIME = re.compile(r"(?<=\w)['′’](?!\w)")
 
@@ -85,6 +86,11 @@ def key(name: str) -> str:
     """A column's name without case, padding or punctuation; a prime stands for "next"."""
     name = name.removeprefix("_meta.")  # the group in which Tianshou keeps its arrays
     return "".join(WORD.findall(_PRIME.sub("next", name.casefold())))
+
+
+def called(names: Iterable[str], usual: Collection[str]) -> list[str]:
+    """The columns that have one of the usual names."""
+    return [name for name in names if key(name) in usual]
 
 
 def natural(name: str) -> tuple[str, str]:

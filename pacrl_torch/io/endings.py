@@ -117,7 +117,7 @@ def step_rewards(log: RawLog, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
         log.refuse_any(name, rows[(layout.lengths == 1) & (values[rows] != 0)], problem)
         rows = np.where(layout.following >= 0, layout.following, rows)
         blank = blank & log.mask(layout.following[layout.following >= 0])
-    elif "last_rewards" not in options.drop and len(rows) < log.count:
+    elif not options.drops("last_rewards") and len(rows) < log.count:
         problem = (
             "that row holds only a final observation, and such rewards would vanish. Pass "
             "late_rewards=True if a row's reward belongs to the step into it, or "
@@ -144,7 +144,7 @@ def check_last_rewards(
 
     Far is farther from the rewards inside episodes than those lie from one another, or from 0.
     """
-    if "last_rewards" in log.options.drop or not dropped.any():
+    if log.options.drops("last_rewards") or not dropped.any():
         return
     if not len(inner := rewards[kept & ~layout.last]):
         return

@@ -7,12 +7,11 @@ from itertools import combinations
 import numpy as np
 
 from ..data.dependence import exceeds
-from .columns import NAMES
+from .columns import DATES, NAMES, called
 from .layout import Layout, same_states
-from .raw import RawLog, RepeatedIdsError, called
+from .raw import RawLog, RepeatedIdsError
 from .spelling import DATE_ADVICE
 
-DATES = ("date", "datetime")
 MOST_CUTS = 4096  # ends of episodes that `_check_cuts` looks at
 
 

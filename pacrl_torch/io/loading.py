@@ -6,17 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
+
+from pyarrow import ArrowException
 
 from .assembly import assemble
 from .columns import ColumnMap, natural
 from .logs import Logs, Report
 from .options import Droppable, Ends, EpisodeRule, MissingRewards, Options, Resets, Text
-from .readers import arrays, episodic, frames, parquet
+from .readers import arrays, episodic, parquet
 from .readers.base import Sheet
-from .readers.tables import connect
-from .readers.text import read_csv, read_json
+from .readers.tables import dictionary_sheet, frame_library, frame_sheet
+from .readers.text import csv_sheet, json_sheet, read_text
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 CSV = (".csv", ".tsv", ".tab", ".txt")
@@ -66,7 +67,7 @@ def load(
         text: columns that hold names though some look like numbers. A mapping from a column to
             its names also fixes their codes, as a prior that is carried between files needs.
         decimal: "." or ",", for a file whose numbers all look like 1,234.
-        encoding: of a CSV file, by Python's name for it.
+        encoding: of a text file, by Python's name for it.
 
     Returns:
         `Transitions`, episode by episode, with `report`, `vocabulary` and `action_vocabulary`.
@@ -74,28 +75,14 @@ def load(
     Raises:
         ValueError: if the file is malformed or ambiguous, naming the row or field and the remedy.
     """
-    options = Options(
-        columns=columns or {},
-        ends=ends,
-        time_limit=time_limit,
-        episodes=episodes,
-        resets=resets,
-        late_rewards=late_rewards,
-        missing_rewards=missing_rewards,
-        drop=drop,
-        time_format=time_format,
-        text=text,
-        decimal=decimal,
-    )
+    options = Options(**{name: value for name, value in locals().items() if name != "path"})
     if isinstance(path, Mapping):
-        data = assemble(frames.dictionary_sheet(path), options, "the dictionary")
-    elif frames.frame_library(path):
-        with connect() as database, TemporaryDirectory() as folder:
-            sheet = frames.read_frame(database, path, Path(folder) / "frame.parquet")
-            data = assemble(sheet, options, "the frame")
+        data = assemble(dictionary_sheet(path), options, "the dictionary")
+    elif frame_library(path):
+        data = assemble(frame_sheet(path), options, "the frame")
     else:
         paths = expand(path)
-        with naming(paths) as source, open_sheet(paths, options, encoding) as sheet:
+        with naming(paths) as source, open_sheet(paths, options) as sheet:
             data = assemble(sheet, options, source)
     warn_of_doubts(data.report)
     return data
@@ -105,7 +92,7 @@ def expand(paths: Paths) -> list[Path]:
     """The files that paths, folders of Parquet shards and patterns stand for, each sorted."""
     several = isinstance(paths, Iterable) and not isinstance(paths, str | Mapping)
     found: list[Path] = []
-    for given in paths if several and not frames.frame_library(paths) else [paths]:  # type: ignore[union-attr]
+    for given in paths if several and not frame_library(paths) else [paths]:  # type: ignore[union-attr]
         if not isinstance(given, str | PathLike):
             raise ValueError(
                 f"Got a {type(given).__name__}, not a path. `load` also takes one pandas or polars "
@@ -131,7 +118,7 @@ def naming(paths: Sequence[Path]) -> Iterator[str]:
     source = str(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
     try:
         yield source
-    except (ValueError, OSError, EOFError) as error:
+    except (ValueError, OSError, EOFError, ArrowException) as error:
         raise ValueError(f"{source}: {error}") from error
 
 
@@ -142,7 +129,7 @@ def warn_of_doubts(report: Report) -> None:
 
 
 @contextmanager
-def open_sheet(paths: list[Path], options: Options, encoding: str) -> Iterator[Sheet]:
+def open_sheet(paths: list[Path], options: Options) -> Iterator[Sheet]:
     """Open a file, or Parquet shards, with the reader that its name calls for."""
     path = paths[0]
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -160,14 +147,11 @@ def open_sheet(paths: list[Path], options: Options, encoding: str) -> Iterator[S
     elif suffix == ".npz" or suffix in HDF5:
         with arrays.open_npz(path) if suffix == ".npz" else arrays.open_hdf5(path) as sheet:
             yield sheet
-    elif suffix in CSV + JSON + PARQUET:
-        with connect() as database, TemporaryDirectory() as scratch:
-            if suffix in CSV:
-                yield read_csv(database, path, Path(scratch) / "rows", options.columns, encoding)
-            elif suffix in JSON:
-                yield read_json(database, path, options.columns)
-            else:
-                yield parquet.parquet_table(database, paths).sheet("Parquet")
+    elif suffix in CSV + JSON:
+        read = csv_sheet if suffix in CSV else json_sheet
+        yield read(read_text(path, options.encoding), options.columns or {})
+    elif suffix in PARQUET:
+        yield parquet.Shards(paths).sheet()
     else:
         known = ", ".join((*CSV, *JSON, *PARQUET, ".npz", *HDF5))
         raise ValueError(f"This kind of file is not read. Save it as one of {known}.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, get_args
 
@@ -19,25 +19,25 @@ Text = Mapping[str, Sequence[str] | None] | Sequence[str]
 
 @dataclass(kw_only=True)
 class Options:
-    """The options that `load` and `stream` share; `load` describes them."""
+    """The options of `load`, which describes them. None stands for an empty collection."""
 
-    columns: ColumnMap = field(default_factory=dict)
+    columns: ColumnMap | None = None
     ends: Ends | None = None
     time_limit: int | None = None
     episodes: EpisodeRule | None = None
     resets: Resets | None = None
     late_rewards: bool = False
     missing_rewards: MissingRewards | None = None
-    drop: Sequence[Droppable] = ()
+    drop: Sequence[Droppable] | None = None
     time_format: str | None = None
-    text: Text = ()
+    text: Text | None = None
     decimal: str | None = None
+    encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
-        self.columns, self.drop, self.text = self.columns or {}, self.drop or (), self.text or ()
-        if not isinstance(self.columns, Mapping):
+        if not isinstance(self.columns or {}, Mapping):
             raise ValueError("columns must map fields to columns, as in {'rewards': 'profit'}.")
-        drops = [self.drop] if isinstance(self.drop, str) else self.drop
+        drops = [self.drop] if isinstance(self.drop, str) else self.drop or ()
         for name, given, kind in (
             ("ends", self.ends, Ends),
             ("episodes", self.episodes, EpisodeRule),
@@ -57,9 +57,13 @@ class Options:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
 
+    def drops(self, rows: Droppable) -> bool:
+        """Whether these may be left out."""
+        return rows in (self.drop or ())
+
     def text_columns(self, names: Collection[str]) -> dict[str, tuple[str, ...] | None]:
         """The columns declared to hold names, each with its names if they were listed."""
-        text = [self.text] if isinstance(self.text, str) else self.text
+        text = [self.text] if isinstance(self.text, str) else self.text or ()
         names = dict.fromkeys(names)
         declared = text if isinstance(text, Mapping) else dict.fromkeys(text)
         found: dict[str, tuple[str, ...] | None] = {}

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from .cells import Cells
-from .columns import FLAGS, IDS, NAMES, PROBABILITIES, Fields, field_called, key, match_columns
+from .columns import FLAGS, IDS, NAMES, PROBABILITIES, Fields, called, field_called, match_columns
+from .conversion import Column
 from .options import Options
-from .readers.base import Column, Sheet
+from .readers.base import Sheet
 
 
 class RepeatedIdsError(ValueError):
@@ -16,16 +17,12 @@ class RepeatedIdsError(ValueError):
 
 def find_fields(names: Sequence[str], options: Options) -> Fields:
     """The columns of each field that is present."""
-    fields = match_columns(names, options.columns)
+    mapping = options.columns or {}
+    fields = match_columns(names, mapping)
     by_run = options.resets == "next_step" or options.episodes == "blocks"  # needed beside ids
-    if by_run and "runs" not in {*fields, *map(field_called, options.columns)}:
+    if by_run and "runs" not in {*fields, *map(field_called, mapping)}:
         fields["runs"] = called(names, NAMES["runs"])
     return {field: columns for field, columns in fields.items() if columns}
-
-
-def called(names: Sequence[str], usual: Sequence[str]) -> list[str]:
-    """The columns that have one of the usual names."""
-    return [name for name in names if key(name) in usual]
 
 
 class RawLog(Cells):
@@ -41,7 +38,7 @@ class RawLog(Cells):
     """
 
     def __init__(self, sheet: Sheet, options: Options) -> None:
-        self.options, self.mapped = options, set(map(field_called, options.columns))
+        self.options, self.mapped = options, set(map(field_called, options.columns or ()))
         self.fields = fields = find_fields(sheet.names, options)
         self.clock = [] if "times" in self.mapped else fields.pop("times", [])
         self.logger = {field: fields.pop(field) for field in PROBABILITIES if field in fields}

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from .columns import Fields
 from .layout import same_states, since, sort_rows
 from .raw import RawLog
 
@@ -15,7 +14,7 @@ def leave_out_surplus(log: RawLog) -> dict[str, int]:
     """Take these rows out of the log, and count them by reason."""
     found = {PADDING: _padding(log)}
     if log.options.resets == "next_step":
-        found[RESET] = _reset_rows(log) & ~found[PADDING]
+        found[RESET] = reset_rows(log) & ~found[PADDING]
     elif log.options.resets in ("at_truncation", "after_last_flag"):
         found[OVERRUN] = _overrun(log) & ~found[PADDING]
     if (surplus := np.any(list(found.values()), axis=0)).any():
@@ -45,7 +44,7 @@ def _padding(log: RawLog) -> np.ndarray:
         entered = _zero(log, "next_observations") & ~log.flagged()
         left = np.r_[_zero(log, "observations"), False]
         apart = (starts > 0) & ~entered[starts - 1] & ~left[stops]
-    if "padding" in log.options.drop:
+    if log.options.drops("padding"):
         zero[zero] = np.repeat(apart, lengths)
         return zero
     long = apart & (lengths > 4 * lengths[~apart].max(initial=1))
@@ -58,14 +57,7 @@ def _padding(log: RawLog) -> np.ndarray:
     return np.zeros_like(zero)
 
 
-def shard_links(fields: Fields) -> list[tuple[str, str]]:
-    """The pairs of columns, observation and next one, that show if a shard continues another."""
-    states, successors = fields["observations"], fields.get("next_observations", [])
-    linked = "files" in fields and len(states) == len(successors)
-    return list(zip(states, successors, strict=True)) if linked else []
-
-
-def _reset_rows(log: RawLog) -> np.ndarray:
+def reset_rows(log: RawLog) -> np.ndarray:
     """The row after each end flag, in the same environment, unless a shard starts afresh there."""
     ended, resets = log.flagged(), log.flagged("reset_rows")
     if not log.has("reset_rows"):
@@ -73,7 +65,9 @@ def _reset_rows(log: RawLog) -> np.ndarray:
         follows = np.flatnonzero(ended[order] & ~last)
         ends, rows = order[follows], order[follows + 1]
         resets[rows] = True
-        for pair in shard_links(log.fields):
+        states, successors = log.names("observations"), log.names("next_observations")
+        linked = log.has("files") and len(states) == len(successors)
+        for pair in zip(states, successors, strict=True) if linked else ():
             files, before, after = (log.columns[name].values for name in (log.name("files"), *pair))
             resets[rows] &= same_states(before[rows], after[ends]) | (files[rows] == files[ends])
     problem = (

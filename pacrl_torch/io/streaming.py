@@ -19,14 +19,11 @@ from ..data.source import TransitionStream
 from ..data.transitions import ANNOTATIONS, FIELDS, Transitions
 from ..data.vocabulary import Vocabulary
 from .assembly import assemble
+from .batches import Dealer
 from .loading import PARQUET, Paths, expand, naming, warn_of_doubts
 from .logs import Report
 from .options import Options
-from .readers.parquet import parquet_table
-from .readers.tables import connect
-from .shards import Shards
-
-DATABASE_MEMORY = "512MB"
+from .readers.parquet import Shards
 
 
 def stream(
@@ -46,7 +43,7 @@ def stream(
         paths: a file, a folder, a pattern or a list of them.
         batch_rows: about how many rows to hold at a time; by default 250,000, or fewer wide ones.
         scratch: where to make the temporary folder, which is about as large as the data in memory.
-        options: those of `load`, but for `encoding`.
+        options: those of `load`.
     """
     declared = Options(**options)
     if batch_rows is not None:
@@ -132,17 +129,11 @@ class ParquetStream(TransitionStream):
         return everyone
 
     def _prepare(self, paths: Sequence[Path], options: Options, batch_rows: int | None) -> Report:
-        settings: dict[str, str | int] = {
-            "memory_limit": DATABASE_MEMORY,
-            "threads": torch.get_num_threads(),
-            "temp_directory": str(self._folder / "spill"),
-        }
         reports = []
-        with naming(paths) as source, connect(**settings) as database:
-            shards = Shards(parquet_table(database, paths), options)
-            buckets = self._folder / "buckets"
-            for sheet in shards.batches(buckets, batch_rows, self.rank, self.processes):
-                batch = assemble(sheet, shards.options, source)
+        with naming(paths) as source:
+            dealer = Dealer(Shards(paths), options, batch_rows, self._folder)
+            for sheet in dealer.batches(self.rank, self.processes):
+                batch = assemble(sheet, dealer.options, source)
                 self._batches.append(self._folder / f"{len(self._batches)}.safetensors")
                 fields = {name: getattr(batch, name) for name in FIELDS + ANNOTATIONS}
                 present = {name: field for name, field in fields.items() if field is not None}

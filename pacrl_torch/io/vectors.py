@@ -8,8 +8,8 @@ import numpy as np
 from ..data.vocabulary import Vocabulary, codes_of
 from .cells import FILL
 from .columns import natural
+from .conversion import Column
 from .raw import RawLog
-from .readers.base import Column
 from .spelling import MISSING, are_names
 
 

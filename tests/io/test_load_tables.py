@@ -64,6 +64,8 @@ SAVED = {
     "padded capitals": HEADER.upper().replace(",", " , ") + "\n" + BODY.replace(",", ", "),
     "spelled flags": spelled_flags(CLEAN),
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "some trailing separators": CLEAN.replace("0,1\n", "0,1,\n"),
+    "padded quotes": re.sub(r",([^,\n]+)", r', "\1"', CLEAN),
     "index column": "," + HEADER + "\n" + "".join(f"0,{row}\n" for row in BODY.split()),
     "other names": "Traj ID,s[0],s[1],a,r,s'[0],s'[1],terminals,timeouts\n" + BODY,
     "named coordinates": CLEAN.replace("obs_0", "state.x").replace("obs_1", "state.v"),
@@ -93,6 +95,22 @@ def test_json_lines_and_parquet_with_lists(read, tmp_path):
     assert fields(read("\n".join(map(json.dumps, records())), "logs.jsonl")) == EXPECTED
     duckdb.read_json(str(tmp_path / "logs.jsonl")).write_parquet(str(tmp_path / "logs.parquet"))
     assert fields(pacrl.load(tmp_path / "logs.parquet")) == EXPECTED
+
+
+def test_json_whose_keys_change_type_and_ids_beyond_int64(read):
+    rows = [
+        row | {"info": {"note": note}} for row, note in zip(records(), (1, "a", []), strict=True)
+    ]
+    rows[0]["terminations"] = 0
+    assert fields(read("\n".join(map(json.dumps, rows)), "logs.jsonl")) == EXPECTED
+    rows = [{"ep": 2**63 + k, "obs": 0, "r": 1, "terminal": True} for k in range(3)]
+    assert read("\n".join(map(json.dumps, rows)), "logs.jsonl").report.episodes == 3
+
+
+def test_tensors_in_the_cells_of_a_frame_keep_every_digit():
+    states = torch.rand(3, 2, 2, generator=torch.Generator().manual_seed(0))
+    frame = pd.DataFrame({"obs": pd.Series(list(states), dtype=object), "r": 0, "terminal": 1})
+    assert pacrl.load(frame).observations.tolist() == states.tolist()
 
 
 def test_records_inside_a_row(read):
@@ -197,9 +215,9 @@ FAULTS = [
     (HEADER + "\n", "empty"),
     (CLEAN + "3,4.5,0.2", "Row 4 does not have the header's 9 cells"),
     (CLEAN + "9,1,1,1,1,1,1,1,0,5\n", "Row 4 does not have"),
-    (CLEAN + "9,1,1,1,1,1,1,1,0,,5\n", "malformed"),
-    (CLEAN + '9,1,1,1,1,1,1,1,"0', "malformed|Row 4"),
-    ('obs,r,terminal,note\n1,0,1,"open\n2,0,1,x\n', "malformed|Row 1"),
+    (CLEAN + "9,1,1,1,1,1,1,1,0,,5\n", "Row 4 does not have"),
+    (CLEAN + '9,1,1,1,1,1,1,1,"0', "Row 4 opens a quote"),
+    ('obs,r,terminal,note\n1,0,1,"open\n2,0,1,x\n', "Row 1 opens a quote"),
     (CLEAN.replace("reward", "gain"), "No column holds the rewards.*columns="),
     (CLEAN.replace("action", "reward"), "Two columns are called 'reward'"),
     (CLEAN.replace("action", "state"), "Both 'state' and 'obs_0'"),

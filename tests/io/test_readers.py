@@ -5,9 +5,6 @@ import gzip
 import io
 import json
 import random
-import signal
-import threading
-import time
 from pathlib import Path
 
 import gymnasium
@@ -18,7 +15,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacrl_torch as pacrl
-from pacrl_torch.io.readers.tables import connect
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = ["note", "obs", "reward", "comment", "terminated", "remark"]
@@ -166,16 +162,6 @@ def test_a_damaged_index_cannot_hide_an_array_of_an_archive(tmp_path):
     (tmp_path / "a.npz").write_bytes(damaged)
     with pytest.raises(ValueError, match="not a complete"):
         pacrl.load(tmp_path / "a.npz")
-
-
-def test_ctrl_c_during_a_query_is_a_keyboard_interrupt(request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    deadline = time.monotonic() + 20
-    with pytest.raises(KeyboardInterrupt), connect() as database:
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-        while time.monotonic() < deadline:
-            database.sql("SELECT count(DISTINCT i % 1000) FROM range(5000000) t(i)").fetchall()
 
 
 def write_minari(folder, episodes, storage):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import duckdb
+import pandas as pd
 import pytest
 import torch
 
@@ -51,6 +52,23 @@ def test_batches_are_whole_units_and_add_up_to_the_file(shards):
     assert [batch.rewards.tolist() for batch in stream] == [b.rewards.tolist() for b in batches]
 
 
+def test_batches_that_are_dealt_in_several_rounds_hold_the_same_rows(shards, monkeypatch):
+    once = [batch.file_rows.tolist() for batch in pacrl.stream(shards, batch_rows=600)]
+    monkeypatch.setattr("pacrl_torch.io.batches.MAX_PILES", 2)
+    assert [batch.file_rows.tolist() for batch in pacrl.stream(shards, batch_rows=600)] == once
+    assert sorted(row for rows in once for row in rows) == list(range(1, 4001))
+
+
+def test_shards_may_store_one_column_in_different_types(tmp_path):
+    first = {"episode": [7, 8], "obs": [1, 2], "reward": [0, 1], "terminal": [False, True]}
+    second = {"episode": ["7", "x"], "obs": [2.5, 3.5], "reward": [2, 3], "terminal": [1, 1]}
+    for number, columns in enumerate((first, second)):
+        pd.DataFrame(columns).to_parquet(tmp_path / f"{number}.parquet")
+    for batches in ([pacrl.load(tmp_path)], list(pacrl.stream(tmp_path, batch_rows=2))):
+        data = pacrl.Transitions.concatenate(batches)
+        assert data.next_observations[data.rewards.argsort()].tolist() == [2.5, 2, 2.5, 3.5]
+
+
 def test_text_ids_get_the_numbers_that_load_gives(tmp_path):
     query = f"SELECT * EXCLUDE group_id REPLACE ('p' || episode AS episode) FROM ({ROWS})"
     folder = write_shards(tmp_path, query)
@@ -69,7 +87,7 @@ def test_faults_are_found_on_opening_and_leave_nothing_behind(tmp_path):
     with pytest.raises(ValueError, match="episode ids"):
         pacrl.stream(folder, columns={"episode_ids": None})
     with pytest.raises(ValueError, match="two groups"):
-        pacrl.stream(folder, columns={"group_ids": "step"})
+        pacrl.stream(folder, columns={"group_ids": "step"}, batch_rows=1000)
 
 
 def test_an_interrupted_stream_leaves_nothing_behind(shards, tmp_path, monkeypatch):

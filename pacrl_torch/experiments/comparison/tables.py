@@ -54,7 +54,7 @@ def policy_from_file(path: str, data: Transitions | TransitionStream) -> Table:
     read = data if isinstance(data, Logs | ParquetStream) else None
     width = batch.observations[0].numel()
     known = read.vocabulary.names if read and read.vocabulary else (None,) * width
-    with naming(paths), open_sheet(paths, Options(), "utf-8") as sheet:
+    with naming(paths), open_sheet(paths, Options()) as sheet:
         named = read.report.columns["observations"] if read else []
         columns = named if len(set(named) & set(sheet.names)) == width else sheet.names[:width]
         if not (others := [name for name in sheet.names if name not in columns]):
@@ -88,8 +88,8 @@ def policy_from_file(path: str, data: Transitions | TransitionStream) -> Table:
 
 def policy_from_columns(wanted: Sequence[str], files: LogFiles, data: Logs) -> Table:
     """What the log's own columns say that the policy would have chosen in each row."""
-    paths, options = expand(files.path), Options(columns=files.columns or {})
-    with naming(paths), open_sheet(paths, options, files.encoding) as sheet:
+    paths, options = expand(files.path), files
+    with naming(paths), open_sheet(paths, options) as sheet:
         names = [name for each in wanted for name in find(str(each), sheet.names)]
         if set(names) & set(data.report.columns.get("action_probabilities", ())):
             raise ValueError(

@@ -3,7 +3,7 @@
 import itertools
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..columns import NAMES, key, natural
-from .base import Sheet, array_sheet, intact, require
-from .episodic import MINARI_FIELDS, Episode, episodic_sheet, require_episodes
+from .base import Array, Sheet, intact, sheet_of
+from .episodic import MINARI_FIELDS, Episode, episodic_sheet, join_episodes, require_episodes
 
 
 @contextmanager
@@ -42,13 +42,16 @@ def open_npz(path: Path) -> Iterator[Sheet]:
                 archive.open(entry).close()
                 if b"PK\x01\x02" in entry.comment + entry.extra:  # the start of another entry
                     raise EOFError("entries of its index overlap")
-        yield array_sheet("NumPy", members, fetch)
+        yield sheet_of("NumPy", members, fetch)
 
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[Sheet]:
     """Open any of the HDF5 layouts."""
-    h5py = require("h5py", "hdf5")
+    try:
+        import h5py
+    except ImportError:
+        raise ValueError("This format needs the hdf5 extra: pip install h5py") from None
     with intact("HDF5 file"):
         file = h5py.File(path, "r")
     with file:
@@ -68,7 +71,7 @@ def _hdf5_sheet(file: Any) -> Sheet:
         if groups := _episode_groups(parent):
             return _group_sheet(parent, groups)
     datasets = dict(_datasets(file, ""))
-    return array_sheet("HDF5", datasets, lambda name: _fetch(datasets[name]))
+    return sheet_of("HDF5", datasets, lambda name: _fetch(datasets[name]))
 
 
 def _episode_groups(parent: Any) -> list[str]:
@@ -88,27 +91,17 @@ def _group_sheet(parent: Any, groups: list[str]) -> Sheet:
     paths = {name: data.name[len(first.name) + 1 :] for name, data in _datasets(first, "")}
     rewards = next(name for name in first if key(name) in NAMES["rewards"])
 
-    def dataset(group: str, path: str) -> Any:
-        if path not in parent[group]:
-            raise ValueError(f"{group!r} lacks {path!r}: give every episode the same arrays.")
-        return parent[group][path]
+    def read(names: Sequence[str]) -> dict[str, Array]:
+        wanted = [name for name in (rewards, *names) if name in paths]
+        episodes = (
+            Episode(label, {n: _fetch(group[paths[n]]) for n in wanted if paths[n] in group})
+            for label, group in zip(groups, map(parent.get, groups), strict=True)
+        )
+        columns = join_episodes(episodes, rewards)
+        return {name: columns[name] for name in names}
 
-    steps = [len(dataset(group, rewards)) for group in groups]
-
-    def fetch(name: str) -> np.ndarray:
-        if name not in paths:
-            return np.repeat(np.arange(len(groups)), steps)
-        parts = [_fetch(dataset(group, paths[name])) for group in groups]
-        for group, part, count in zip(groups, parts, steps, strict=True):
-            if part.shape[:1] != (count,):
-                raise ValueError(
-                    f"{group!r} has {count} rewards, but its {name!r} has the shape {part.shape}. "
-                    "Store one entry a step, with final observations in an array `next_obs`."
-                )
-        return np.concatenate(parts)
-
-    note = f"Each group of {parent.name!r} is an episode."
-    return array_sheet("HDF5", dict.fromkeys([*paths, "episode_ids"]), fetch, note)
+    notes = [f"Each group of {parent.name!r} is an episode."]
+    return Sheet("HDF5", list(dict.fromkeys([*paths, "episode_ids"])), read, notes)
 
 
 def _datasets(node: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -175,4 +168,4 @@ def _d3rlpy_1(file: Any) -> Sheet:
     arrays["episode_ids"] = np.cumsum(last) - last
     early = int((terminals & ~last).sum())
     note = f"Ignored {early:,} `terminals` inside episodes: `episode_terminals` marks the ends."
-    return array_sheet("d3rlpy 1", arrays, arrays.__getitem__, *([note] if early else []))
+    return sheet_of("d3rlpy 1", arrays, arrays.__getitem__, notes=[note] if early else [])

@@ -8,50 +8,64 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns import natural
-from .base import Sheet, array_sheet, intact, require
+from ..conversion import as_column
+from .base import Sheet, intact, sheet_of
+from .tables import table_columns
 
 MINARI_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 class Episode(NamedTuple):
-    """N steps. Arrays named `observations` or `observations.part` have N or N + 1 entries."""
+    """An episode's arrays, by name."""
 
-    number: int
+    label: int | str
     arrays: dict[str, np.ndarray]
 
 
-def episodic_sheet(format: str, episodes: Iterable[Episode]) -> Sheet:
-    """Join episodes into one table, with next observations if the final one is stored."""
+def join_episodes(episodes: Iterable[Episode], rewards: str = "rewards") -> dict[str, np.ndarray]:
+    """One array for each name, and `episode_ids`. An episode has as many steps as rewards."""
     parts: dict[str, list[np.ndarray]] = {}
-    for number, arrays in episodes:
-        if "rewards" not in arrays:
-            raise ValueError(f"Episode {number} has no rewards: write the dataset again.")
-        if not (steps := len(arrays["rewards"])):
+    for number, (label, arrays) in enumerate(episodes):
+        if rewards not in arrays:
+            raise ValueError(f"Episode {label!r} has no rewards: write the dataset again.")
+        if not (steps := len(arrays[rewards])):
             continue
-        columns = {"episode_ids": np.full(steps, number)}
-        for name, values in arrays.items():
-            if name.startswith("observations") and len(values) == steps + 1:
-                columns[name], columns[f"next_{name}"] = values[:-1], values[1:]
-            elif len(values) == steps:
-                columns[name] = values
-            else:
-                raise ValueError(
-                    f"Episode {number} has {steps} rewards but {len(values)} of {name!r}: "
-                    "write the dataset again."
-                )
-        if parts and (odd := columns.keys() ^ parts.keys()):
-            lacking = parts["episode_ids"][0][0] if odd <= columns.keys() else number
+        arrays = {
+            "episode_ids": np.full(steps, label if isinstance(label, int) else number)
+        } | arrays
+        if not parts:
+            first = label
+        elif odd := arrays.keys() ^ parts.keys():
             final = all(name.startswith("next_") for name in odd)
             what = "its final observation" if final else ", ".join(map(repr, sorted(odd)))
             raise ValueError(
-                f"Episode {lacking} lacks {what}, which others have. Write the dataset again, with "
-                "the same arrays in each episode and one more observation than rewards."
+                f"Episode {first if odd <= arrays.keys() else label!r} lacks {what}, which others "
+                "have. Write the dataset again, with the same arrays in each episode."
             )
-        for name, values in columns.items():
+        for name, values in arrays.items():
+            if values.shape[:1] != (steps,):
+                raise ValueError(
+                    f"Episode {label!r} has {steps} rewards, but its {name!r} has the shape "
+                    f"{values.shape}. Store one entry a step, and final observations in `next_obs`."
+                )
             parts.setdefault(name, []).append(values)
     if not parts:
         raise ValueError("The dataset is empty: it needs at least one episode.")
-    table = {name: np.concatenate(values) for name, values in parts.items()}
+    return {name: np.concatenate(values) for name, values in parts.items()}
+
+
+def _with_successors(episode: Episode) -> Episode:
+    """N + 1 observations also give the next ones."""
+    arrays = dict(episode.arrays)
+    for name, values in episode.arrays.items():
+        if name.startswith("observations") and len(values) == len(arrays.get("rewards", ())) + 1:
+            arrays[name], arrays[f"next_{name}"] = values[:-1], values[1:]
+    return Episode(episode.label, arrays)
+
+
+def episodic_sheet(format: str, episodes: Iterable[Episode]) -> Sheet:
+    """Episodes with Minari's names for their arrays, or for the parts of those, as one table."""
+    table = join_episodes(map(_with_successors, episodes))
     notes = []
     for field in ("observations", "next_observations", "actions"):
         names = [name for name in table if name.startswith(f"{field}.")]
@@ -64,7 +78,7 @@ def episodic_sheet(format: str, episodes: Iterable[Episode]) -> Sheet:
         else:
             table |= {f"{field}_{index}": table[name] for index, name in enumerate(names)}
         notes.append(f"The {field} are numbered in this order: {', '.join(names)}.")
-    return array_sheet(format, table, table.__getitem__, *notes)
+    return sheet_of(format, table, table.get, notes=notes)
 
 
 def minari_folder(path: Path) -> Path | None:
@@ -86,8 +100,9 @@ def minari_metadata(folder: Path) -> dict[str, Any]:
 
 def arrow_episodes(folder: Path) -> Iterator[Episode]:
     """The episodes of Minari's Arrow and Parquet storage, which pads them to N + 1 rows."""
+    from pyarrow import dataset  # slow to import
+
     metadata = minari_metadata(folder)
-    dataset = require("pyarrow.dataset", "arrow")
     numbers = sorted(int(child.name) for child in folder.iterdir() if child.name.isdigit())
     require_episodes(folder, numbers)
     for number in numbers:
@@ -100,12 +115,10 @@ def arrow_episodes(folder: Path) -> Iterator[Episode]:
         steps = minari_metadata(folder / str(number)).get("total_steps", len(table) - 1)
         if len(table) - steps not in (0, 1):
             raise ValueError(f"Episode {number} has lost some of its {steps} steps: copy it again.")
-        arrays = {}
-        for field in MINARI_FIELDS:
-            for name, column in _arrow_leaves(field, table[field].combine_chunks()):
-                values = column[: None if field == "observations" else steps].to_numpy(False)
-                nested = values.dtype.kind == "O" and steps and isinstance(values[0], np.ndarray)
-                arrays[name] = np.stack(values) if nested else values
+        columns, arrays = table_columns(table), {}
+        for name in sorted(columns, key=lambda name: list(map(natural, name.split(".")))):
+            stop = None if name.startswith("observations") else steps
+            arrays[name] = as_column(name, columns[name][:stop]).values
         yield Episode(number, arrays)
 
 
@@ -116,15 +129,6 @@ def require_episodes(folder: Path, numbers: Sequence[int]) -> None:
             f"metadata.json counts {total:,} episodes, but {len(numbers):,} are stored. Copy the "
             "dataset again or, if some were removed on purpose, correct its total_episodes."
         )
-
-
-def _arrow_leaves(name: str, column: Any) -> Iterator[tuple[str, Any]]:
-    """The parts of a tuple or dictionary in natural order, as in HDF5 and `collect`."""
-    if not require("pyarrow.types", "arrow").is_struct(column.type):
-        yield name, column
-        return
-    for label in sorted((child.name for child in column.type), key=natural):
-        yield from _arrow_leaves(f"{name}.{label}", column.field(label))
 
 
 def _has_images(space: Any) -> bool:

@@ -2,16 +2,22 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
-from duckdb import DuckDBPyConnection
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
 
-from .tables import Table, files, literals
+from .base import Array, Sheet, intact
+from .tables import flatten, table_columns
 
 SUFFIXES = (".parquet", ".pq")
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+BUFFER = 2**16  # bytes of a column that are read at a time, whatever the size of its row group
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -25,36 +31,100 @@ def shards_in(folder: Path) -> list[Path]:
     ]
 
 
-def parquet_source(paths: Sequence[Path], options: str = "") -> str:
-    """SQL for the rows of these files."""
-    return f"read_parquet({files(*paths)}, hive_partitioning = false{options})"
-
-
-def parquet_table(database: DuckDBPyConnection, paths: Sequence[Path]) -> Table:
-    """The rows of the files, one after another, with columns matched by name.
+class Shards:
+    """The rows of Parquet files, one after another, with columns matched by name.
 
     Several files also give the column `source_file`, and those in folder names such as run=3.
+
+    Attributes:
+        rows: how many there are.
+        types: the type of each column, which holds its values in all the files.
     """
-    database.execute("SET parquet_metadata_cache = true")
-    if len(paths) == 1:
-        return Table(database, parquet_source(paths))
-    table = Table(
-        database, parquet_source(paths, ", union_by_name = true, filename = 'shard path'")
-    )
-    paths = [path.absolute() for path in paths]
-    database.execute(f"CREATE TYPE shard AS ENUM ({literals(*map(str, paths))})")
-    number = f"enum_code({table.sql.pop('shard path')}::shard)::INTEGER + 1"
-    added = {"source_file": (f"({number})", "INTEGER")}
-    root = os.path.commonpath(paths)
-    parents = (path.parent.relative_to(root).parts for path in paths)
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths, self.rows, schemas = paths, 0, []
+        for path in paths:
+            with _opened(path) as file:
+                self.rows += file.metadata.num_rows
+                schemas.append(file.schema_arrow)
+        self.types: dict[str, pa.DataType] = {}
+        self._stored_in: dict[str, str] = {}
+        for field in (field for schema, _ in groupby(schemas) for field in schema):
+            for name, empty in flatten([(field.name, pa.nulls(0, field.type))]).items():
+                kind = _plain_type(empty.type)
+                self.types[name] = _common_type(name, self.types.get(name, kind), kind)
+                self._stored_in[name] = field.name
+        added, stored = (
+            _path_columns(paths) if len(paths) > 1 else {},
+            {*map(str.lower, self.types)},
+        )
+        self._added = {name: cells for name, cells in added.items() if name.lower() not in stored}
+        self.types |= {name: cells.type for name, cells in self._added.items()}
+
+    def tables(self, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        """These columns, in pieces of at most ``rows`` rows."""
+        stored = list(dict.fromkeys(self._stored_in[n] for n in names if n not in self._added))
+        for shard, path in enumerate(self.paths):
+            with _opened(path) as file:
+                for batch in file.iter_batches(rows, columns=stored, use_threads=False):
+                    found, count = table_columns(batch), batch.num_rows
+                    found |= {n: pa.repeat(cells[shard], count) for n, cells in self._added.items()}
+                    arrays = [_as_type(found.get(name), self.types[name], count) for name in names]
+                    yield pa.Table.from_arrays(arrays, list(names))
+
+    def sheet(self) -> Sheet:
+        """All the rows at once."""
+
+        def read(names: Sequence[str]) -> dict[str, Array]:
+            if not (names and self.rows):
+                return {name: pa.nulls(0) for name in names}
+            return table_columns(pa.concat_tables(self.tables(names, self.rows)))
+
+        return Sheet("Parquet", list(self.types), read)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[ParquetFile]:
+    with intact(f"Parquet file {path.name!r}"), pa.OSFile(str(path)) as file:
+        yield ParquetFile(file, buffer_size=BUFFER, pre_buffer=False)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Without the encodings of text, which differ between files and cannot all be reordered."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.large_string() if kind in (pa.string(), pa.string_view()) else kind
+
+
+def _common_type(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """The wider of two types, or text if neither holds the other."""
+    if first == second:
+        return first
+    with suppress(pa.ArrowException):
+        schemas = [pa.schema({"": kind}) for kind in (first, second)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    if first.num_fields or second.num_fields:
+        raise ValueError(
+            f"{name!r} is {first} in one file and {second} in another: store it alike."
+        )
+    return pa.large_string()
+
+
+def _as_type(array: Array | None, kind: pa.DataType, count: int) -> Array:
+    """A column that a file lacks is blank."""
+    if array is None:
+        return pa.nulls(count, kind)
+    return array if array.type == kind else array.cast(kind)
+
+
+def _path_columns(paths: Sequence[Path]) -> dict[str, Array]:
+    """The columns that the paths give, with one entry for each file."""
+    root = os.path.commonpath([path.absolute() for path in paths])
+    parents = (path.absolute().parent.relative_to(root).parts for path in paths)
     folders = [dict(unquote(p).split("=", 1) for p in parts if "=" in p) for parts in parents]
+    columns: dict[str, Any] = {"source_file": pa.array(range(1, len(paths) + 1), pa.int32())}
     for name in dict.fromkeys(name for folder in folders for name in folder if name):
-        values = [folder.get(name, HIVE_NULL) for folder in folders]
-        whole = all(re.fullmatch(rf"-?(0|[1-9]\d{{0,17}})|{HIVE_NULL}", value) for value in values)
-        kind = "BIGINT" if whole else "VARCHAR"
-        added[name] = f"nullif([{literals(*values)}][{number}], '{HIVE_NULL}')::{kind}", kind
-    stored = {name.lower() for name in table.sql}
-    for name, (sql, kind) in added.items():
-        if name.lower() not in stored:
-            table.sql[name], table.types[name] = sql, database.sqltype(kind)
-    return table
+        cells = [folder.get(name, HIVE_NULL) for folder in folders]
+        whole = all(re.fullmatch(rf"-?(0|[1-9]\d{{0,17}})|{HIVE_NULL}", cell) for cell in cells)
+        text = pa.array([None if cell == HIVE_NULL else cell for cell in cells], pa.string())
+        columns[name] = text.cast(pa.int64()) if whole else text
+    return columns

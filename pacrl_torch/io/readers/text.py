@@ -1,45 +1,34 @@
-"""CSV and JSON Lines, which may be gzipped."""
+"""CSV and JSON Lines, which may be gzipped.
+
+Arrow reads a regular file quickly. Any other is read row by row, which also finds its faults.
+"""
 
 import csv
 import gzip
-import itertools
+import io
+import json
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 import numpy as np
-from duckdb import DuckDBPyConnection
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
 
-from ..columns import ColumnMap, count_known, match_columns
-from .base import Column, Sheet
-from .tables import Table, as_column, clean_text, files, literals, quote
+from ..columns import IDS, NAMES, ColumnMap, called, count_known, match_columns
+from .base import Array, Sheet, sheet_of
+from .tables import flatten, record_columns, table_columns
 
 SEPARATORS = ",;\t|"
-TITLE_LINES, TITLE_CHARACTERS = 100, 2**16  # how much may stand above the header
-BLOCK = 2**20  # characters read at a time
+TITLE_LINES, TITLE_BYTES = 100, 2**16  # how much may stand above the header
+BLOCK_BYTES, BLOCK_ROWS = 2**24, 2**14  # parsed at a time
 NUMERAL = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
-
-# What a cell of a CSV file holds. 007 is no INTEGER, and a GROUPED 1.234 may be above a thousand.
-ABSENT, BLANK, INTEGER, NUMBER, GROUPED, TEXT = range(6)
-NUMBERS_AND_KINDS = rf"""
-SELECT coalesce(number, 0::DOUBLE) AS number, (CASE
-    WHEN number IS NULL THEN
-        CASE WHEN cell IS NULL THEN {ABSENT} WHEN trim(cell) = '' THEN {BLANK} ELSE {TEXT} END
-    WHEN $grouping AND regexp_full_match(cell, '\s*[-+]?[1-9]\d{{0,2}}\.\d{{3}}\s*') THEN {GROUPED}
-    WHEN number <> floor(number) OR cell > ':' OR strlen(cell) > 15 THEN {NUMBER}
-    WHEN try_cast(number AS BIGINT)::VARCHAR = cell THEN {INTEGER}
-    ELSE {NUMBER} END)::TINYINT AS kind
-FROM (
-    SELECT cell, CASE
-        WHEN cell < ':' THEN try_cast(cell AS DOUBLE)  -- words sort later, and are slow to fail
-        WHEN cell = 'false' OR cell = 'False' OR cell = 'FALSE' THEN 0::DOUBLE
-        WHEN cell = 'true' OR cell = 'True' OR cell = 'TRUE' THEN 1::DOUBLE
-        WHEN lower(cell) IN ('nan', 'inf') THEN try_cast(cell AS DOUBLE) END AS number
-    FROM (SELECT unnest(cells) AS cell FROM (SELECT list_value(*COLUMNS(*)) AS cells FROM lines))
-)"""
 
 
 class Header(NamedTuple):
@@ -54,13 +43,12 @@ class Header(NamedTuple):
         return len(cells) == len(self.names) and any(map(NUMERAL.fullmatch, cells))
 
 
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Open a file that may be gzipped. Reading to its end verifies gzip's checksum."""
+def read_text(path: Path, encoding: str) -> bytes:
+    """A file's text as UTF-8, with one kind of line end."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding=encoding) as text:
-            yield text
+            return text.read().lstrip("\ufeff").encode()
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise ValueError(f"This is not a complete gzip file ({error}): copy it again.") from None
     except (UnicodeError, LookupError):
@@ -70,94 +58,40 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         ) from None
 
 
-def read_csv(
-    database: DuckDBPyConnection, path: Path, body: Path, mapping: ColumnMap, encoding: str
-) -> Sheet:
-    """Open delimited text, whose rows are copied to `body`. No type is guessed from a sample."""
-    header, quoted = _copy_rows(path, body, mapping, encoding)
-    titles, separator, names = header
-    # A short line is padded with NULL, where an empty cell is ''; a long one fills a spare column.
-    width = len(names) + 1
-    source = (
-        f"read_csv({files(body)}, auto_detect = false, header = false, quote = '\"', escape = '\"',"
-        f" delim = {literals(separator)}, null_padding = true, nullstr = chr(1), parallel = false,"
-        f" hive_partitioning = false, columns = { ({f'c{i}': 'VARCHAR' for i in range(width)}) })"
-    )
-
-    def texts(places: Sequence[int]) -> np.ndarray:
-        rows = f"SELECT [{', '.join(f'c{place}' for place in places)}] AS cells FROM {source}"
-        query = f"SELECT {clean_text('unnest(cells)')} AS cell FROM ({rows})"
-        return database.execute(query).fetchnumpy()["cell"].reshape(-1, len(places))
-
-    database.execute("SET threads = 1")  # padded lines are read by one anyway
-    query = NUMBERS_AND_KINDS.replace("$grouping", str(separator != ","))
-    cells = database.sql(f"WITH lines AS (FROM {source}) {query}").fetchnumpy()
-    numbers, kinds = cells["number"].reshape(-1, width), cells["kind"].reshape(-1, width).T.copy()
-    if quoted and len(numbers) < (lines := _count_lines(body)):
-        _require_every_line(header, texts(range(width)), lines)
-    filled = kinds.max(0, initial=BLANK) > BLANK
-    if empty := int((~filled).sum()):
-        numbers, kinds = numbers[filled], kinds[:, filled]
-    named = max(index for index, name in enumerate(names) if name)
-    if (ragged := (kinds[named] == ABSENT) | (kinds[-1] > BLANK)).any():
-        raise ValueError(
-            f"Row {ragged.argmax() + 1} does not have the header's {named + 1} cells. Complete or "
-            f"remove it, and put quotes around any cell that contains {separator!r}."
-        )
-    blank, widest = kinds <= BLANK, kinds.max(1, initial=INTEGER)
-    numeric = widest < GROUPED
-    for place in np.flatnonzero(widest == GROUPED):  # unless 0.5 is there too, `Cells` decides
-        plain = numbers[kinds[place] == NUMBER, place]
-        numeric[place] = (plain > np.floor(plain)).any()
-    place_of = {name: place for place, name in reversed(list(enumerate(names)))}
-
-    def read(wanted: Sequence[str], verbatim: Collection[str]) -> dict[str, Column]:
-        found, spelled = {}, {}
-        for name in wanted:
-            place = place_of[name]
-            if name in verbatim and widest[place] == INTEGER and not blank[place].any():
-                found[name] = Column(numbers[:, place].astype(np.int64), blank[place])
-            elif name not in verbatim and numeric[place]:
-                found[name] = Column(numbers[:, place].copy(), blank[place])
-            else:
-                spelled[name] = place
-        if spelled:
-            columns = map(as_column, texts(list(spelled.values()))[filled].T)
-            found.update(zip(spelled, columns, strict=True))
-        return {name: found[name] for name in wanted}
-
-    notes = [f"Skipped {titles} line(s) above the header."] if titles else []
-    notes += [f"Skipped {empty:,} empty row(s)."] if empty else []
-    return Sheet("CSV", names, read, notes, separator)
+@contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    usual = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual)
 
 
-def _copy_rows(path: Path, body: Path, mapping: ColumnMap, encoding: str) -> tuple[Header, bool]:
-    """Copy the lines below the header as UTF-8 with one kind of line end, as strict reading needs.
-
-    Returns the header, and whether those lines hold any quote.
-    """
-    with open_text(path, encoding) as text, body.open("w", encoding="utf-8") as copy:
-        lines = [line.lstrip("\ufeff") for line in text.readlines(TITLE_CHARACTERS)]
-        header, quoted = _header(lines[:TITLE_LINES], mapping), False
-        for block in itertools.chain(
-            lines[header.titles + 1 :], iter(lambda: text.read(BLOCK), "")
-        ):
-            quoted |= '"' in block
-            copy.write(block)
-    return header, quoted
+@_cells_of_any_length()
+def csv_sheet(text: bytes, mapping: ColumnMap) -> Sheet:
+    """Delimited text, cell by cell. No type is guessed from a sample."""
+    lines = io.BytesIO(text).readlines(TITLE_BYTES)[:TITLE_LINES]
+    header = _header([line.decode() for line in lines], mapping)
+    start = sum(map(len, lines[: header.titles + 1]))
+    notes = [f"Skipped {header.titles} line(s) above the header."] if header.titles else []
+    arrays = _regular_columns(text, start, header)
+    if arrays is None:
+        rows, blocks = _rows(text[start:], header, notes), []
+        while block := list(islice(rows, BLOCK_ROWS)):
+            blocks.append([pa.array(cells, pa.string()) for cells in zip(*block, strict=True)])
+        places = range(len(header.names))
+        arrays = [pa.chunked_array([b[place] for b in blocks], pa.string()) for place in places]
+    columns = dict(reversed(list(zip(header.names, arrays, strict=True))))
+    return sheet_of("CSV", header.names, columns.get, notes=notes, separator=header.separator)
 
 
 def _header(lines: list[str], mapping: ColumnMap) -> Header:
-    """The earliest line that names the most fields.
-
-    DuckDB's own search goes by cell counts, so one malformed row can make it skip all before it.
-    """
+    """The earliest line that names the most fields."""
     candidates = []
-    for (number, line), separator in itertools.product(enumerate(lines), SEPARATORS):
+    for (number, line), separator in product(enumerate(lines), SEPARATORS):
         if line.strip(SEPARATORS + ' "\n') and (separator in line or separator == ","):
-            with suppress(csv.Error):  # under the wrong separator, a cell may be too long
-                (cells,) = csv.reader([line], delimiter=separator)
-                candidates.append(Header(number, separator, [cell.strip() for cell in cells]))
+            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+            candidates.append(Header(number, separator, [cell.strip() for cell in cells]))
     if not candidates:
         raise ValueError("The file is empty: it needs a header and at least one row.")
 
@@ -176,80 +110,153 @@ def _header(lines: list[str], mapping: ColumnMap) -> Header:
     return header
 
 
-def _count_lines(body: Path) -> int:
-    with body.open(encoding="utf-8") as text:
-        return sum(line != "\n" for line in text)
+def _regular_columns(text: bytes, start: int, header: Header) -> list[Array] | None:
+    """The columns, if each line from ``start`` is blank or one row with the header's cells."""
+    padded = text.find(b" ", start) >= 0
+    if padded and f'{header.separator} "'.encode() in text:  # Arrow would keep such quotes
+        return None
+    if text.count(b'"', text.rfind(b"\n") + 1) % 2:  # and would close this one itself
+        return None
+    names = list(map(str, range(len(header.names))))
+    try:
+        columns = pyarrow.csv.read_csv(
+            pa.py_buffer(text)[start:],
+            pyarrow.csv.ReadOptions(column_names=names, block_size=BLOCK_BYTES, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=header.separator),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=["", " "],
+                strings_can_be_null=True,
+            ),
+        ).columns
+    except pa.ArrowInvalid:
+        return None
+    if padded:
+        trimmed = map(pc.utf8_trim_whitespace, columns)
+        columns = [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
+    if all(cells.null_count for cells in columns):  # some row may be empty
+        return None
+    quoted = text.find(b'"', start) >= 0
+    return None if quoted and any(map(_has_line_breaks, columns)) else columns
 
 
-def _require_every_line(header: Header, cells: np.ndarray, lines: int) -> None:
-    """Each of the file's `lines` must be a row of `cells`, or truly a part of a quoted cell."""
-    for row, place in np.argwhere(np.frompyfunc(str.count, 2, 1)(cells, "\n")):
-        lines -= len(re.findall("\n+", cell := cells[row, place]))
-        # Between two stray quotes, the first line ends a row and the last one starts a row.
-        first, *_, last = (line.split(header.separator) for line in cell.split("\n"))
-        printed = cell.rstrip().endswith((")", "]", "}"))  # a vector or record
-        if not printed and len(last) == place + 1 and header.fits([*last[:-1], *first]):
+def _has_line_breaks(cells: Array) -> bool:
+    return bool(pc.any(pc.match_substring(cells, "\n")).as_py())
+
+
+def _rows(text: bytes, header: Header, notes: list[str]) -> Iterator[list[str | None]]:
+    """The rows that are not empty, each as wide as the header. None stands for a blank."""
+    width, count, empty, line = len(header.names), 0, 0, 0
+    named = max(place for place, name in enumerate(header.names, 1) if name)
+    last = text.count(b"\n") + 2  # an added empty line, which only an open quote takes into a cell
+    lines = io.TextIOWrapper(io.BytesIO(text + b"\n\n"), "utf-8")
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    for cells in reader:
+        if reader.line_num == last and cells:
             raise ValueError(
-                f"Row {row + 1} opens a quote that encloses the rows after it. Remove the stray "
+                f"Row {count + 1} opens a quote that is never closed. Close or remove it."
+            )
+        if reader.line_num > line + 1:
+            _refuse_enclosed_rows(cells, header, count + 1)
+        line, row = reader.line_num, [cell.strip() or None for cell in cells]
+        if not any(row):
+            empty += bool(cells)
+            continue
+        count += 1
+        if len(row) < named or any(row[width:]):
+            raise ValueError(
+                f"Row {count} does not have the header's {named} cells. Complete or remove it, and "
+                f"put quotes around any cell that contains {header.separator!r}."
+            )
+        yield row if len(row) == width else (row + [None] * width)[:width]
+    notes += [f"Skipped {empty:,} empty row(s)."] if empty else []
+
+
+def _refuse_enclosed_rows(cells: list[str], header: Header, row: int) -> None:
+    """Between two stray quotes, a cell's first line ends a row and its last line starts one."""
+    for place, cell in enumerate(cells):
+        first, *others = (line.split(header.separator) for line in cell.split("\n"))
+        if not others or cell.rstrip().endswith((")", "]", "}")):  # a printed vector or record
+            continue
+        if len(others[-1]) == place + 1 and header.fits([*others[-1][:-1], *first]):
+            raise ValueError(
+                f"Row {row} opens a quote that encloses the rows after it. Remove the stray "
                 "quotes or, if that is one cell, its line breaks."
             )
-    if lines > len(cells):
-        raise ValueError(
-            f"Row {max(len(cells), 1)}, or the next, opens a quote that is never closed, and "
-            f"{lines - len(cells):,} line(s) are lost in it. Close or remove the quote."
-        )
 
 
-def read_json(database: DuckDBPyConnection, path: Path, mapping: ColumnMap) -> Sheet:
-    """Open JSON Lines, or a JSON array, with one object for each row or each batch of rows."""
-    ends = ""
-    with open_text(path, "utf-8-sig") as text:  # DuckDB checks no checksum, and no last bracket
-        while block := text.read(BLOCK):
-            joined = (ends + block).strip()
-            ends = joined[:1] + joined[-1:]
-    if ends.startswith("[") and ends != "[]":
-        raise ValueError("The JSON array is never closed, so the file is cut short: copy it again.")
-    compression = "gzip" if path.suffix.lower() == ".gz" else "uncompressed"
-    database.execute(
-        f"CREATE TABLE logs AS FROM read_json({files(path)}, records = true, sample_size = -1,"
-        f" compression = '{compression}', hive_partitioning = false, map_inference_threshold = -1,"
-        " field_appearance_threshold = 0)"
-    )
-    table = Table(database, "logs")
-    fields = match_columns(list(table.sql), mapping)
-    if table.types[rewards := fields["rewards"][0]].id == "list":
-        steps = f"coalesce(len({table.sql[rewards]}), 1)"
-        (counts,) = table.select([steps])
-        if table.types[fields["observations"][0]].id == "varchar" or (counts != 1).any():
+def json_sheet(text: bytes, mapping: ColumnMap) -> Sheet:
+    """JSON Lines, or a JSON array, with one object for each row or each batch of rows."""
+    columns = _regular_objects(text) or record_columns(_objects(text.decode()))
+    fields = match_columns(list(columns), mapping)
+    if pa.types.is_list((rewards := columns[fields["rewards"][0]]).type):
+        counts = _lengths(rewards)
+        if columns[fields["observations"][0]].type == pa.string() or (counts != 1).any():
             if len(counts) > 1 and not fields.keys() & {"episode_ids", "next_observations"}:
                 raise ValueError(
                     "Each line holds a list of rewards, which may be successive steps or parallel "
                     "environments. Add episode ids, or write one object for each step."
                 )
-            return _batches(table, steps)
-    return table.sheet("JSON Lines")
+            ids = [name for field in IDS for name in fields.get(field, ())]
+            return _batches(columns, counts, ids + called(columns, NAMES["runs"]))
+    return sheet_of("JSON Lines", columns, columns.get)
 
 
-def _batches(table: Table, steps: str) -> Sheet:
-    """Each line holds lists with an entry for each of its `steps`, and perhaps one id for all."""
-    lists = [name for name, kind in table.types.items() if kind.id == "list"]
-    tests = table.select(f"len({table.sql[name]}) IS NOT DISTINCT FROM {steps}" for name in lists)
-    single = table.sql.keys() - lists
-    uneven = {name for name, even in zip(lists, tests, strict=True) if not even.all()}
-    cells = ", ".join(
-        f"{sql if name in single or name in uneven else f'unnest({sql})'} AS {quote(name)}"
-        for name, sql in table.sql.items()
+def _regular_objects(text: bytes) -> dict[str, Array] | None:
+    """The columns, if each line is an object, each key has one type, and no id would be rounded."""
+    with suppress(pa.ArrowException):
+        options = pyarrow.json.ReadOptions(block_size=BLOCK_BYTES, use_threads=False)
+        columns = table_columns(pyarrow.json.read_json(pa.BufferReader(text), options))
+        floats = (column for column in columns.values() if column.type == pa.float64())
+        if not any((pc.max(column).as_py() or 0) >= 2**63 for column in floats):
+            return columns
+    return None
+
+
+def _objects(text: str) -> list[dict[str, object]]:
+    """The objects of a text, which may stand in arrays or one after another."""
+    decoder, gap, found = json.JSONDecoder(), re.compile(r"\s*"), []
+    place = len(text) - len(text.lstrip())
+    while place < len(text):
+        try:
+            value, end = decoder.raw_decode(text, place)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"Malformed JSON ({error}). Repair it or, if the file was cut short and a bracket "
+                "is never closed, copy it again."
+            ) from None
+        found += value if isinstance(value, list) else [value]
+        place = gap.match(text, end).end()  # type: ignore[union-attr]
+    if not (found and all(isinstance(value, dict) for value in found)):
+        raise ValueError(
+            "The file is empty, or holds values that are no objects: write one a step."
+        )
+    return found
+
+
+def _lengths(lists: Array) -> np.ndarray:
+    return np.asarray(pc.list_value_length(lists).fill_null(1))
+
+
+def _batches(columns: dict[str, Array], counts: np.ndarray, ids: list[str]) -> Sheet:
+    """Each line holds lists with an entry for each of its steps, and perhaps one id for all."""
+    lines = np.arange(len(counts)).repeat(counts)
+    steps = flatten(
+        (name, pc.list_flatten(column))
+        for name, column in columns.items()
+        if pa.types.is_list(column.type)
+        and not column.null_count
+        and (_lengths(column) == counts).all()
     )
-    rows = Table(table.database, f"(SELECT {cells} FROM logs)")
+    others = [name for name in columns if not any(f"{n}.".startswith(f"{name}.") for n in steps)]
 
-    def read(names: Sequence[str], verbatim: Collection[str]) -> dict[str, Column]:
-        for name in names:
-            if name in uneven or (name in single and name not in verbatim):
-                raise ValueError(
-                    f"Each line holds a list of rewards, so it is a batch of steps, but {name!r} "
-                    "is not a list of the same length. Store it unpacked, with one entry for each "
-                    "reward; or, if a line is one step, give it one reward."
-                )
-        return rows.read(names, verbatim)
+    def fetch(name: str) -> Array:
+        if name not in steps and (name not in ids or pa.types.is_list(columns[name].type)):
+            raise ValueError(
+                f"Each line holds a list of rewards, so it is a batch of steps, but {name!r} is "
+                "not a list of the same length. Store it unpacked, with one entry for each "
+                "reward; or, if a line is one step, give it one reward."
+            )
+        return steps[name] if name in steps else columns[name].take(lines)
 
-    return Sheet("JSON Lines", list(rows.sql), read, ["Each line is a batch of rows."])
+    return sheet_of("JSON Lines", [*steps, *others], fetch, notes=["Each line is a batch of rows."])
