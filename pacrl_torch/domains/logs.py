@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import distributed
 
@@ -27,6 +27,7 @@ class Declared:
     finite_horizon: int | None = None
     mixing_time: float | None = None
     forgetting_time: float | None = None
+    assumptions: ClassVar[tuple[str, ...]] = ()  # none besides those of the declarations
 
     def __post_init__(self) -> None:
         if self.mixing_time is not None:
@@ -39,20 +40,9 @@ class Declared:
             gamma = 0.0  # The rewards then bound the return under any discount.
         ReturnRange.declare(gamma, self.reward_range, self.return_range)
 
-    @property
-    def assumptions(self) -> tuple[str, ...]:
-        """Nothing besides what the declarations themselves assume."""
-        return ()
-
     def describe(self, data: Any) -> str:
         """A few lines on the data that ``load`` gave."""
         return str(data.report)
-
-    @property
-    def evaluate_options(self) -> dict[str, Any]:
-        """Further keywords for `evaluate`."""
-        options = {"finite_horizon": self.finite_horizon, "forgetting_time": self.forgetting_time}
-        return {name: value for name, value in options.items() if value is not None}
 
 
 @dataclass(kw_only=True)

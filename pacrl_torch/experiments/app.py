@@ -4,12 +4,15 @@ torch is imported only inside a run, so a mistyped key is answered at once, and 
 each run's threads before torch reads them.
 """
 
+import gc
+import importlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import hydra
@@ -89,7 +92,20 @@ def check(config: DictConfig) -> None:
         raise ValueError("this run needs " + " ".join(f"{key}=..." for key in missing))
     shared = {name: config[name] for name in ("seed", "delta", "device")}
     check_values(_check_shared, shared, prefix="")
+    _import_libraries()
     _check_shared(**shared)
+
+
+@cache
+def _import_libraries() -> None:
+    """Their objects last as long as the process, and searching them for garbage takes a second."""
+    gc.disable()
+    try:
+        for module in ("experiments.board", "experiments.problem", "evaluation.evaluate"):
+            importlib.import_module(f"pacrl_torch.{module}")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _check_shared(*, seed: int, delta: float, device: str) -> None:

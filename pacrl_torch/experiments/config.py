@@ -3,17 +3,22 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import make_dataclass
-from enum import StrEnum
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# For each plain annotation, its name in messages and the types that it takes.
+_PLAIN: dict[Any, tuple[str, tuple[type, ...]]] = {
+    bool: ("true or false", (bool,)),
+    int: ("a whole number", (int,)),
+    float: ("a number", (int, float)),
+    str: ("text", (str,)),
+    Path: ("a path", (str,)),
+    types.NoneType: ("null", (types.NoneType,)),
+}
 
 
 def build(config: DictConfig, key: str, *args: Any, omit: Sequence[str] = (), **extra: Any) -> Any:
@@ -48,41 +53,33 @@ def check_values(function: Callable[..., Any], values: Mapping[str, Any], *, pre
         if name not in parameters and not open_ended:
             raise ValueError(f"{prefix}{name} is no option; --cfg job lists the options")
         if name in parameters and isinstance(value, int | float | str | list | dict | None):
-            choices = _field_types(parameters[name].annotation)
-            if not any(_validates(value, kind) for _, kind in choices):
-                wanted = " or ".join(dict.fromkeys(words for words, _ in choices))
-                raise ValueError(f"{prefix}{name} must be {wanted}, not {value!r}")
+            choices = dict(_alternatives(parameters[name].annotation, value))
+            if not any(choices.values()):
+                raise ValueError(f"{prefix}{name} must be {' or '.join(choices)}, not {value!r}")
 
 
-def _validates(value: Any, kind: Any) -> bool:
-    """Whether a structured config's field takes ``value`` as it is, without converting it."""
-    if kind is types.NoneType:
-        return value is None
-    schema = make_dataclass("Schema", [("field", kind)])
-    try:
-        node = OmegaConf.structured(schema(value), flags={"allow_objects": True})
-    except OmegaConfBaseException:
-        return False
-    return kind is Any or node.field == value or value != value  # NaN is the target's to judge
-
-
-def _field_types(hint: Any) -> list[tuple[str, Any]]:
-    """An annotation's alternatives, each in words and as a type that OmegaConf supports."""
+def _alternatives(hint: Any, value: Any) -> Iterator[tuple[str, bool]]:
+    """Each of an annotation's alternatives in words, and whether it takes ``value`` as it is."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return [choice for part in parts for choice in _field_types(part)]
-    if origin is typing.Literal and all(isinstance(part, str) for part in parts):
-        return [(f"one of {', '.join(parts)}", StrEnum("Choice", {part: part for part in parts}))]
-    if origin in (tuple, list, Sequence):
+        for part in parts:
+            yield from _alternatives(part, value)
+    elif origin is typing.Literal:
+        yield f"one of {', '.join(map(str, parts))}", value in parts
+    elif origin in (tuple, list, Sequence):
+        listed = isinstance(value, list)
         item, *others = set(parts) - {...} or {Any}
-        if item in _WORDS and not others:
-            return [(f"a list [{_WORDS[item]}, ...]", types.GenericAlias(list, item))]
-        return [("a list", list[Any])]
-    if hint is types.NoneType:
-        return [("null", hint)]
-    if hint is Path or hint in _WORDS:
-        return [("a path", str) if hint is Path else (_WORDS[hint], hint)]
-    if isinstance(hint, type) and hint not in (Any, object, inspect.Parameter.empty):
+        if item in _PLAIN and not others:
+            words, kinds = _PLAIN[item]
+            yield f"a list [{words}, ...]", listed and all(type(each) in kinds for each in value)
+        else:
+            yield "a list", listed
+    elif origin in (dict, Mapping):
+        yield "a mapping {key: value, ...}", isinstance(value, dict)
+    elif hint in _PLAIN:
+        yield _PLAIN[hint][0], type(value) in _PLAIN[hint][1]
+    elif isinstance(hint, type) and hint not in (Any, object, inspect.Parameter.empty):
         # Numbers, lists and mappings may stand for another class, such as a tensor, but not text.
-        return [(f"a {hint.__name__}", kind) for kind in (float, list[Any], dict[Any, Any])]
-    return [("anything", Any)]
+        yield f"a {hint.__name__}", not isinstance(value, str | None)
+    else:
+        yield "anything", True

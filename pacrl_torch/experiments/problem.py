@@ -11,6 +11,7 @@ from pacrl_torch.certificates.result import load_prior
 from pacrl_torch.data.source import TransitionStream
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.base import Domain
+from pacrl_torch.domains.logs import Declared
 from pacrl_torch.domains.priors import source_prior
 from pacrl_torch.experiments.config import build, check_values, plain
 from pacrl_torch.features.base import FeatureMap
@@ -37,7 +38,8 @@ class RunInputs:
 def declarations(domain: Any) -> dict[str, Any]:
     """What a domain declares, as keywords of ``evaluate`` and of the losses."""
     names = ("gamma", "reward_range", "return_range", "stationary")
-    return {name: getattr(domain, name) for name in names}
+    horizon = domain.finite_horizon if isinstance(domain, Declared) else None
+    return {name: getattr(domain, name) for name in names} | {"finite_horizon": horizon}
 
 
 def load_problem(config: DictConfig) -> RunInputs:

@@ -48,6 +48,6 @@ def test_auto_needs_an_environment_with_a_limit():
 
 def test_a_mixing_time_in_steps_declares_its_square_as_the_forgetting_time():
     declared = LogFiles(path="a.csv", gamma=0.9, mixing_time=5)
-    assert declared.evaluate_options == {"forgetting_time": 25}
+    assert declared.forgetting_time == 25
     with pytest.raises(ValueError, match="not both"):
         LogFiles(path="a.csv", gamma=0.9, mixing_time=5, forgetting_time=5)

@@ -9,8 +9,7 @@ from pacrl_torch import LambdaPosterior, lstd
 from pacrl_torch.domains import worlds
 from pacrl_torch.experiments.cli import main
 from pacrl_torch.experiments.transfer import paper
-from pacrl_torch.experiments.transfer.bench import LAMBDAS, RIDGES, PaperTask
-from pacrl_torch.experiments.transfer.studies import run_study
+from pacrl_torch.experiments.transfer.paper import LAMBDAS, RIDGES, PaperTask
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +19,8 @@ def ring():
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def run(experiment):
-        arguments = [f"experiment={experiment}", "task.runs=2", f"hydra.run.dir={tmp_path}"]
+    def run(experiment, runs=2):
+        arguments = [f"experiment={experiment}", f"task.runs={runs}", f"hydra.run.dir={tmp_path}"]
         monkeypatch.setattr(sys, "argv", ["train", *arguments])
         main()
         return json.loads((tmp_path / "result.json").read_text(encoding="utf-8"))
@@ -69,6 +68,6 @@ def test_figure_1(run, tmp_path):
     assert next(tmp_path.rglob("figure1.png")).stat().st_size > 10_000
 
 
-def test_one_run_is_refused():
-    with pytest.raises(ValueError, match="at least 2"):
-        run_study("table1", range(1))
+def test_one_run_is_refused(run):
+    with pytest.raises(SystemExit, match="at least 2"):
+        run("table1", runs=1)

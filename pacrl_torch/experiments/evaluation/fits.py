@@ -39,26 +39,25 @@ def two_stage(
     forgetting_time: float | None,
 ) -> Result:
     """Run `evaluate`."""
-    options = {
-        "prior": problem.priors[0] if len(problem.priors) == 1 else problem.priors or None,
-        "structure": config.prior.structure,
-        "horizon": horizon,
-        "claims": claims,
-        "forgetting_time": forgetting_time,
-        "assumptions": tuple(problem.domain.assumptions),
-        **declarations(problem.domain),
-        **_further(problem),
-        **_schedule(config),
-    }
+    domain, priors = problem.domain, problem.priors
+    if isinstance(domain, Declared) and domain.forgetting_time is not None:
+        forgetting_time = domain.forgetting_time
     return evaluate(
         problem.data,
         problem.features,
+        prior=priors[0] if len(priors) == 1 else priors or None,
+        structure=config.prior.structure,
+        posterior=build(config, "posterior"),
+        horizon=horizon,
+        claims=claims,
+        forgetting_time=forgetting_time,
+        assumptions=tuple(domain.assumptions),
         delta=config.delta,
         seed=config.seed,
-        posterior=build(config, "posterior"),
         device=config.device,
         on_step=progress,
-        **options,
+        **declarations(domain),
+        **_schedule(config),
     )
 
 
@@ -87,7 +86,6 @@ def one_loss(
         raise ValueError("several priors, or a prior.structure, need bound=two_stage")
     data = problem.data.to(config.device)
     options = {**declarations(problem.domain), "delta": config.delta, "horizon": horizon}
-    options["finite_horizon"] = _further(problem).get("finite_horizon")
     prior = problem.priors[0] if problem.priors else _wide_prior(problem, options)
     objective = loss(data, problem.features, prior, **options)
     proved = (
@@ -138,11 +136,6 @@ def lambda_family(
 def gaussian_family(*, covariance: Literal["diagonal", "full"]) -> str:
     """A free Gaussian, by the name that `evaluate` knows."""
     return covariance
-
-
-def _further(problem: RunInputs) -> dict[str, Any]:
-    """The declarations that only logs and environments have."""
-    return problem.domain.evaluate_options if isinstance(problem.domain, Declared) else {}
 
 
 def _schedule(config: DictConfig) -> dict[str, Any]:

@@ -1,25 +1,30 @@
-"""Tables 1 and 2 of Fard, Pineau and Szepesvári (2011), with `evaluate` beside their method."""
+"""The tasks and the methods of Fard, Pineau and Szepesvári (2011), with `evaluate` beside them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from statistics import fmean, median, stdev
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...bellman.solver import lstd
+from ...bellman.moments import td_moments
+from ...bellman.solver import lstd, solve_lstd
 from ...data.transitions import Transitions
+from ...domains.base import Domain
+from ...domains.priors import source_prior
 from ...evaluation.evaluate import evaluate
 from ...losses.descent import descend
 from ...losses.theorem3 import Theorem3Loss
 from ...models.base import Gaussian
 from ...models.clipped import clipped_normal
 from ...models.interpolated import LambdaPosterior
-from ..tables import markdown_table
-from .bench import PAPER_STD, PaperTask
+from ..problem import declarations
 
+PAPER_STD = 0.1  # the paper's σ0 and σ̂
+TEST_STATES = 10_000
+TEST_SEED = 2**40  # no run has this seed
+RIDGES = torch.logspace(-8, 3, 23, dtype=torch.float64).tolist()
+LAMBDAS = [0, 0.01, 0.03, *(tenth / 10 for tenth in range(1, 11))]
 GRID = torch.linspace(0, 1, 51, dtype=torch.float64)
 HINDSIGHT = "λ and ridge in hindsight"
 OURS = "evaluate"
@@ -27,21 +32,53 @@ OURS = "evaluate"
 FITTED = (3e-6, 1.0)
 CONSTANTS: dict[str, Any] = {"proved": "proved", "estimated": "estimated", "fitted": FITTED}
 
-# The printed errors of the empirical, Bayesian and PAC-Bayes estimates, and the last one's λ.
-_TWO_HZ = ("0.0044 ± 0.0007", "0.0013 ± 0.0001", "0.0022 ± 0.0004, λ = 0.62")
-_NO_STIMULATION = ("0.54 ± 0.06", "0.86 ± 0.07", "0.69 ± 0.08, λ = 0.30")
-PUBLISHED = {
-    "car_similar": ("2.35 ± 0.12", "1.03 ± 0.09", "1.03 ± 0.09, λ = 1"),
-    "car_different": ("0.03 ± 0.01", "2.38 ± 0.05", "0.07 ± 0.01, λ = 0.06"),
-    "surrogate_2hz": _TWO_HZ,
-    "surrogate_0hz": _NO_STIMULATION,
-    "recorded_2hz": _TWO_HZ,
-    "recorded_0hz": _NO_STIMULATION,
-}
+
+class PaperTask:
+    """A domain on its own features, sampled in `trajectories` runs of `length` steps.
+
+    Attributes:
+        prior: the paper's: LSTD on a very large sample of the domain's source task.
+        truth: the states and values on which errors are measured.
+        rows: the features of those states.
+    """
+
+    def __init__(self, name: str, domain: Domain, trajectories: int, length: int) -> None:
+        self.name, self.domain, self.features = name, domain, domain.features()
+        self.declarations = declarations(domain)
+        self.trajectories, self.length = trajectories, length
+        self.prior = source_prior(
+            domain, self.features, std=PAPER_STD, trajectories=50_000, seed=TEST_SEED
+        )
+        self.truth = domain.truth(TEST_STATES, seed=TEST_SEED)
+        self.rows = self.features.encode(self.truth.states)
+
+    def sample(self, seed: int) -> Transitions:
+        """The data of one run."""
+        return self.domain.sample(self.trajectories, self.length, seed=seed)
+
+    def weight_error(self, weights: Tensor) -> float:
+        """The true error of the linear function with these weights, clipped to the range."""
+        return self.truth.error(self.domain.value_range.clip(self.rows @ weights))
+
+    def family_errors(self, data: Transitions) -> Tensor:
+        """(ridges, λs) the true errors of the paper's family, over `RIDGES` and `LAMBDAS`.
+
+        With σ0 = σ̂, as in the paper, the family's mean is (λ θ0 + θ̂) / (λ + 1).
+        """
+        moments = td_moments(data, self.features, gamma=self.domain.gamma)
+        path = [solve_lstd(moments.phi_psi, moments.phi_y, ridge=ridge) for ridge in RIDGES]
+        empirical, prior = self.rows @ torch.stack(path, dim=1), self.rows @ self.prior.mean
+        means = (torch.lerp(empirical, prior[:, None], lam / (lam + 1)) for lam in LAMBDAS)
+        return torch.stack([self.truth.errors(self.domain.value_range.clip(m)) for m in means], 1)
+
+    def tune_in_hindsight(self, samples: list[Transitions]) -> tuple[float, float]:
+        """The ridge and λ of the paper's family with the least mean true error."""
+        errors = torch.stack([self.family_errors(data) for data in samples]).mean(dim=0)
+        ridge, lam = divmod(int(errors.argmin()), len(LAMBDAS))
+        return RIDGES[ridge], LAMBDAS[lam]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """One method in one run.
 
     Attributes:
@@ -111,48 +148,6 @@ def compare(task: PaperTask, seeds: Sequence[int], *, probe: Tensor | None = Non
     return outcomes
 
 
-def statistics(outcomes: Outcomes) -> dict[str, dict[str, Any]]:
-    """For each method and each field of `Outcome`: the mean, its standard error and the median."""
-    return {
-        name: {
-            field: _describe([getattr(run, field) for run in runs])
-            for field, value in asdict(runs[0]).items()
-            if value is not None
-        }
-        for name, runs in outcomes.items()
-    }
-
-
-def table(task: PaperTask, outcomes: Outcomes) -> str:
-    """One task's half of a table, with the published figures alongside."""
-    printed = ("empirical", "Bayesian", "λ by grid, fitted constants")
-    published = dict(zip(printed, PUBLISHED[task.name], strict=True))
-    figures, rows = statistics(outcomes), []
-    for name, fields in figures.items():
-        error, drawn = fields["error"], fields["posterior_error"]
-        lam = f"{fields['lam']['mean']:.2f}" if "lam" in fields else None
-        columns = [_with_margin(error), f"{error['median']:.3g}"]
-        columns += [_with_margin(drawn), f"{drawn['median']:.3g}"]
-        rows.append([name, *columns, lam, published.get(name)])
-    header = ["method", "error", "median", "over the posterior", "median", "λ", "published"]
-    ratio = figures[OURS]["error"]["mean"] / figures[HINDSIGHT]["error"]["mean"]
-    title = (
-        f"`{task.name}`, {task.trajectories:,} trajectories of length {task.length}, "
-        f"{len(outcomes[OURS])} runs. `evaluate` has {ratio:.2f} of the error of {HINDSIGHT}."
-    )
-    return f"{title}\n\n{markdown_table(header, rows)}"
-
-
-def probe_table(panels: Mapping[str, tuple[Outcomes, float]]) -> str:
-    """For each task's outcomes and true value: the mean ± deviation of the value at the probe."""
-    rows = {"true value": [f"{truth:.3g}" for _, truth in panels.values()]}
-    for outcomes, _ in panels.values():
-        for name, runs in outcomes.items():
-            values = [run.probe for run in runs if run.probe is not None]
-            rows.setdefault(name, []).append(f"{fmean(values):.3g} ± {stdev(values):.2g}")
-    return markdown_table(["method", *panels], [[name, *row] for name, row in rows.items()])
-
-
 @torch.no_grad()
 def _outcome(
     task: PaperTask, gaussian: Gaussian, lam: float | None, probe: Tensor | None
@@ -170,13 +165,3 @@ def _posterior_error(task: PaperTask, gaussian: Gaussian) -> float:
         rows @ gaussian.mean, gaussian.row_variance(rows), limits.low, limits.high
     )
     return task.truth.error(drawn.mean) + float(task.truth.weights @ drawn.variance)
-
-
-def _describe(values: list[float]) -> dict[str, float]:
-    margin = stdev(values) / len(values) ** 0.5
-    return {"mean": fmean(values), "standard_error": margin, "median": median(values)}
-
-
-def _with_margin(figures: dict[str, float]) -> str:
-    margin = f" ± {figures['standard_error']:.2g}" if figures["standard_error"] else ""
-    return f"{figures['mean']:.3g}{margin}"
