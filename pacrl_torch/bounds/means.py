@@ -16,14 +16,13 @@ SCREENING = 0.01  # of δ: it rules out the distant candidates, which then need 
 BOLDEST = 0.98  # the largest share of the wealth that one score may lose
 
 
-def block_table(lowest: Tensor, highest: Tensor, blocks: Tensor, count: int) -> Tensor:
+def block_table(scores: Tensor, blocks: Tensor, count: int) -> Tensor:
     """(2, count, 4) for each end and block: the number, sum, sum of squares and least of scores.
 
-    Each unit is known to lie between ``lowest`` and ``highest``, both within [0, 1]. The upper
-    end's scores are 1 - ``highest``, so that both ends are lower bounds.
+    ``scores`` is (2, units): how far each unit is known to lie above 0, and how far below 1.
+    Both ends are thus lower bounds.
     """
-    scores, blocks = torch.stack([lowest, 1 - highest]).clamp(0, 1), blocks.expand(2, -1)
-    empty = scores.new_zeros(2, count)
+    scores, blocks, empty = scores.clamp(0, 1), blocks.expand(2, -1), scores.new_zeros(2, count)
     sums = [empty.scatter_add(1, blocks, scores**power) for power in range(3)]
     return torch.stack([*sums, (empty + 1).scatter_reduce(1, blocks, scores, "amin")], 2)
 
@@ -36,6 +35,13 @@ def merge_tables(tables: Tensor) -> Tensor:
 def mean_interval(table: Tensor, delta: float) -> tuple[float, float]:
     """An interval for the units' mean that fails with probability at most δ."""
     low, high = (_lower_end(end[end[:, 0] > 0], delta / 2) for end in table.numpy(force=True))
+    return low, 1 - high
+
+
+def narrowest_interval(table: Tensor, delta: float) -> tuple[float, float]:
+    """What `mean_interval` always contains, since no scores win more than equal ones would."""
+    units, totals = table.numpy(force=True)[..., :2].sum(1).T
+    low, high = totals / units.clip(min=1) * (delta / 2) ** (1 / units.clip(min=1))
     return low, 1 - high
 
 
@@ -67,7 +73,7 @@ def _refuted(blocks: np.ndarray, means: np.ndarray, nats: float) -> np.ndarray:
     missing = np.full_like(means, nats)
     for eager, scores, counts in zip(eagerness, *_worst_scores(blocks), strict=True):
         stakes = np.minimum(np.sqrt(np.maximum(missing, 0) * eager), boldest)
-        missing -= counts @ np.log1p(stakes * (scores[:, None] - means))
+        missing -= counts @ np.log(stakes * (scores[:, None] - means) + 1)
     return missing <= 0
 
 

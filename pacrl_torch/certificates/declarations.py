@@ -143,7 +143,7 @@ class Declarations:
     def possible_returns(self, seen: Tensor, discounts: Tensor, steps: Tensor) -> Tensor:
         """(n, 2) the lowest and highest return, given what was ``seen`` up to so many steps."""
         ends = [seen + discounts * end for end in self.tail(steps)]
-        return self.bounded.clip(torch.stack(ends, 1))
+        return self.bounded.clip(torch.stack(ends)).T
 
     def assumptions(
         self, *, paired: bool, clustered: bool, joined: int, fixed: str, steps: int | None

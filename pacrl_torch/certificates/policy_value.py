@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bounds.means import block_table, mean_interval, merge_tables
+from ..bounds.means import block_table, mean_interval, merge_tables, narrowest_interval
 from ..data.splits import BLOCKS
+from .approximate import Interval, within
 from .declarations import reach
 from .held_out import HeldOut, Outcome
 from .horizon import Lengths, choose_value_horizon, length_table
@@ -17,7 +18,6 @@ from .targets import Targets
 
 ANCHOR_SHARE = 0.1  # of the policy value's δ, for the interval around the bootstrapped targets
 NO_SCORES = torch.tensor([0, 0, 0, 1], dtype=torch.float64).expand(2, BLOCKS, 4)
-Interval = tuple[float, float]
 
 
 def policy_interval(
@@ -30,18 +30,22 @@ def policy_interval(
     held = outcomes[0].held_out
     declared, limits, delta = held.declared, held.limits, held.delta("policy_value")
     share = 1.0 if declared.off_policy else ANCHOR_SHARE * declared.stationary
-    found = [(limits.low, limits.high)]
+    low, high = limits.low, limits.high
     if share < 1:
         folds = [*(outcome.held_out.sample for outcome in outcomes), *others]
-        found.append(_from_rewards(folds, held, delta * (1 - share)))
+        low, high = _from_rewards(folds, held, delta * (1 - share))
     pull = 1.0 if declared.off_policy else max(each.held_out.decay for each in outcomes)
     if pull and all(each.policy or "anchor" in each.bets for each in outcomes):
-        bias = pull * math.sqrt(error)
-        ends = [_around_anchor(each, delta * share / len(outcomes)) for each in outcomes]
-        low, high = (np.array(shares) @ np.array(ends)).tolist()
-        found.append((low - bias, high + bias))
-    lows, highs = zip(*found, strict=True)
-    return min(max(lows), limits.high), max(min(highs), limits.low)
+        tables, bias = list(map(_anchor_table, outcomes)), pull * math.sqrt(error)
+
+        def around(interval: Callable[[Tensor, float], Interval]) -> Interval:
+            ends = np.dot(shares, [interval(each, delta * share / len(tables)) for each in tables])
+            least, most = _unscaled(ends, (limits.low, limits.high), held.sample.drift)
+            return max(low, least - bias), min(high, most + bias)
+
+        if around(narrowest_interval) != (low, high):  # or else the bets cannot help
+            low, high = around(mean_interval)
+    return within(low, (limits.low, limits.high)), within(high, (limits.low, limits.high))
 
 
 def _from_rewards(folds: Sequence[Sample], held: HeldOut, delta: float) -> Interval:
@@ -73,21 +77,21 @@ def _from_rewards(folds: Sequence[Sample], held: HeldOut, delta: float) -> Inter
         _table(fold, horizon or held.horizon, scores, bounds, guides * (fold is folds[0]))
         for fold in folds
     ]
-    low, high = _interval(merge_tables(torch.stack(tables)), bounds, delta, held.sample.drift)
+    ends = mean_interval(merge_tables(torch.stack(tables)), delta)
+    low, high = _unscaled(ends, bounds, held.sample.drift)
     return low / (1 - decay), high / (1 - decay)
 
 
-def _around_anchor(outcome: Outcome, delta: float) -> Interval:
-    """An interval for the mean of the anchor's h-step targets, or of its values under a policy."""
-    held, bounds = outcome.held_out, (outcome.held_out.limits.low, outcome.held_out.limits.high)
+def _anchor_table(outcome: Outcome) -> Tensor:
+    """Of the anchor's h-step targets, or of its values under a target policy."""
+    held = outcome.held_out
 
     def scores(cut: Targets) -> Tensor:
         if outcome.policy is not None:
             return outcome.anchored(cut).first.mean.expand(2, -1)
         return outcome.anchored(cut).targets() if held.bootstraps else cut.outcomes.T
 
-    table = _table(held.sample, held.horizon, scores, bounds)
-    return _interval(table, bounds, delta, held.sample.drift)
+    return _table(held.sample, held.horizon, scores, (held.limits.low, held.limits.high))
 
 
 def _table(
@@ -98,27 +102,25 @@ def _table(
     left_out: float = 0.0,
 ) -> Tensor:
     """The `block_table` of ``scores``, (2, episodes) extremes. Lost episodes span the bounds."""
-    low, width = bounds[0], bounds[1] - bounds[0] or 1.0
 
-    def table(units: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-        if left_out:
-            chosen = ~sample.is_kept(units, left_out)
-            units, lowest, highest = units[chosen], lowest[chosen], highest[chosen]
-        return block_table(lowest, highest, sample.blocks(units), BLOCKS)
+    def table(units: Tensor, ends: Tensor) -> Tensor:
+        blocks = sample.blocks(units)
+        if left_out:  # they go into one more block, which is dropped
+            blocks = blocks.masked_fill(sample.is_kept(units, left_out), BLOCKS)
+        return block_table(ends, blocks, BLOCKS + 1)[:, :BLOCKS]
 
     def measure(cut: Targets) -> Tensor:
-        lowest, highest = (scores(cut) - low) / width
-        return table(
-            cut.grouping[0], cut.mean_by_unit(lowest, lost=0), cut.mean_by_unit(highest, lost=1)
-        )
+        lowest, highest = (scores(cut) - bounds[0]) / (bounds[1] - bounds[0] or 1.0)
+        ends = cut.mean_by_unit(torch.stack([lowest, 1 - highest]), lost=0)
+        return table(cut.grouping[0], ends)
 
-    ones = torch.ones_like(sample.lost, dtype=torch.float64)
     found = sample.reduce(horizon, measure, NO_SCORES.to(sample.device), merge_tables)
     if len(sample.lost):
-        found = merge_tables(torch.stack([found, table(sample.lost, 1 - ones, ones)]))
+        lost = table(sample.lost, found.new_zeros(2, len(sample.lost)))
+        found = merge_tables(torch.stack([found, lost]))
     return found
 
 
-def _interval(table: Tensor, bounds: Interval, delta: float, drift: float) -> Interval:
-    (low, high), width = mean_interval(table, delta), bounds[1] - bounds[0]
-    return bounds[0] + (low - drift) * width, bounds[0] + (high + drift) * width
+def _unscaled(ends: Interval, bounds: Interval, drift: float) -> Interval:
+    width = bounds[1] - bounds[0]
+    return bounds[0] + (ends[0] - drift) * width, bounds[0] + (ends[1] + drift) * width

@@ -47,6 +47,7 @@ class Targets(UnitMembers):
         cut = whole = episodes.returns(declared.gamma)
         if horizon is not None:
             steps, complete = lengths.clamp(max=horizon), complete | (lengths >= horizon)
+        if not torch.equal(steps, lengths):
             cut = episodes.returns(declared.gamma, horizon)
         return Targets(
             data.observations.index_select(0, episodes.starts),
@@ -85,14 +86,12 @@ class Targets(UnitMembers):
 
         Partners are mutual, and depend only on the first states and on a hash of the ids.
         """
-        partners, keys = np.arange(len(self)), state_keys(self.starts)
-        order = keys.argsort()
-        recurs = np.r_[False, np.diff(keys[order]) == 0, False]
-        order = order[(recurs[1:] | recurs[:-1])[: len(order)]]
-        order = order[np.lexsort([hash_ids(self.units.cpu()[order], 2).numpy(), keys[order]])]
-        states = self.starts.cpu()[order].unsqueeze(-1).flatten(1)
-        same = (states[1:] == states[:-1]).all(1).numpy()  # equal keys do not prove it
-        places = np.arange(1, len(order))
+        partners, by_hash = np.arange(len(self)), hash_ids(self.units, 2).cpu().numpy().argsort()
+        by_state = np.unique(state_keys(self.starts), return_inverse=True)[1][by_hash]
+        order = by_hash[np.sort(by_state << 32 | partners) & (2**32 - 1)]  # a quick stable sort
+        states = self.starts.cpu().index_select(0, torch.from_numpy(order)).unsqueeze(-1).flatten(1)
+        # Equal keys do not prove that states are equal.
+        places, same = partners[1:], (states[1:] == states[:-1]).all(1).numpy()
         second = places[same & ((places - np.maximum.accumulate(places * ~same)) % 2 == 1)]
         partners[order[second]], partners[order[second - 1]] = order[second - 1], order[second]
         return torch.from_numpy(partners).to(self.units.device)

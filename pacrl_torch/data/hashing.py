@@ -1,5 +1,6 @@
 """Hashes of ids and of states, the same in every batch, process and release."""
 
+from functools import lru_cache
 from zlib import crc32
 
 import numpy as np
@@ -56,7 +57,12 @@ def state_keys(states: Tensor, vocabulary: Vocabulary | None = None) -> np.ndarr
 
 def _combine(bits: np.ndarray) -> np.ndarray:
     flat = bits.reshape(len(bits), bits[:1].size)
-    return mix(flat @ (mix(np.arange(flat.shape[1])) | 1))
+    return mix(np.einsum("ij,j", flat, _weights(flat.shape[1])))
+
+
+@lru_cache(8)
+def _weights(width: int) -> np.ndarray:
+    return mix(np.arange(width)) | 1
 
 
 def _splitmix(state: np.ndarray) -> np.ndarray:

@@ -14,9 +14,8 @@ from studies.audit.hedged import hedged_interval
 
 def table(scores, count=64):
     scores = torch.as_tensor(scores, dtype=torch.float64)
-    return means.block_table(
-        scores, scores, torch.arange(len(scores)) * count // len(scores), count
-    )
+    blocks = torch.arange(len(scores)) * count // len(scores)
+    return means.block_table(torch.stack([scores, 1 - scores]), blocks, count)
 
 
 def test_coverage_is_exact_over_every_sequence_of_nine_coins():
@@ -36,10 +35,18 @@ def test_a_blocks_statistics_never_win_more_than_its_scores(scores, mean, share)
     assert counts @ np.log1p(share / mean * (points - mean)) <= exact + 1e-9
 
 
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=4), st.integers(1, 99), st.floats(1e-4, 0.9))
+def test_the_interval_holds_the_narrowest_one(scores, repeats, delta):
+    found = table(scores * repeats, 8)
+    (low, high), inner = means.mean_interval(found, delta), means.narrowest_interval(found, delta)
+    assert low <= inner[0] <= inner[1] <= high
+
+
 def test_tables_of_batches_merge_into_that_of_the_whole():
-    scores, blocks = torch.linspace(0, 1, 50).double(), torch.arange(50) % 7
-    parts = [means.block_table(scores[s], scores[s], blocks[s], 8) for s in np.s_[:4, 4:]]
-    whole = means.block_table(scores, scores, blocks, 8)
+    scores, blocks = torch.linspace(0, 1, 100).double().view(2, 50), torch.arange(50) % 7
+    parts = [means.block_table(scores[:, s], blocks[s], 8) for s in np.s_[:4, 4:]]
+    whole = means.block_table(scores, blocks, 8)
     torch.testing.assert_close(means.merge_tables(torch.stack(parts)), whole)
 
 
