@@ -44,17 +44,11 @@ def returns_to_go(episodes: Episodes, gamma: float) -> Tensor:
 
 
 def windows(
-    episodes: Episodes,
-    *,
-    gamma: float,
-    horizon: int | None,
-    every_step: bool = False,
-    to_go: Tensor | None = None,
+    episodes: Episodes, *, gamma: float, horizon: int | None, every_step: bool = False
 ) -> Windows:
     """Cut a window of at most ``horizon`` steps (None: to the end) from the start of each episode.
 
     With ``every_step``, one starts at every position. Positions refer to ``episodes.data``.
-    ``to_go`` saves computing `returns_to_go` again.
     """
     first, end = episodes.starts, episodes.ends
     if every_step:
@@ -65,7 +59,7 @@ def windows(
     if horizon == 1:
         returns = episodes.data.rewards[first]
     else:
-        to_go = returns_to_go(episodes, gamma) if to_go is None else to_go
+        to_go = returns_to_go(episodes, gamma)
         beyond = torch.where(last < end, to_go[torch.minimum(last + 1, end)], 0)
         returns = to_go[first] - decay * beyond
     terminated = episodes.data.terminations[last]
@@ -73,21 +67,24 @@ def windows(
     return Windows(first, last, returns, torch.where(terminated, 0, decay), complete)
 
 
-def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> Tensor:
-    """Refuse data that contradicts the declared ranges, and return `returns_to_go`."""
-    rows = episodes.order if episodes.data.file_rows is None else episodes.data.file_rows
-    limits.check(episodes.data.rewards, rows)
+def check_returns(episodes: Episodes, limits: ReturnRange, gamma: float) -> None:
+    """Refuse data that contradicts the declared ranges."""
+    rewards, ended = episodes.data.rewards, episodes.data.terminations
+    limits.check(rewards, episodes.rows)
+    # If no single step can take a return out of the range, none needs to be summed.
+    scaled = torch.where(ended, rewards, rewards / max(1 - gamma, 1e-300)).aminmax()
+    low, high = limits.low - limits.slack, limits.high + limits.slack
+    if low <= scaled.min and scaled.max <= high:
+        return
     to_go = returns_to_go(episodes, gamma)
     tail = powers(gamma, episodes.remaining) * ~episodes.terminated[episodes.owner]
     lowest, highest = to_go + tail * limits.low, to_go + tail * limits.high
-    outside = (lowest > limits.high + limits.slack) | (highest < limits.low - limits.slack)
-    if outside.any():
+    if (outside := (lowest > high) | (highest < low)).any():
         at = int(outside.nonzero()[0])
         above = bool(lowest[at] > limits.high)
         seen = f"at least {float(lowest[at]):g}" if above else f"at most {float(highest[at]):g}"
         raise ValueError(
-            f"The return from row {int(rows[at])} is {seen}, outside return_range="
+            f"The return from row {int(episodes.rows[at])} is {seen}, outside return_range="
             f"({limits.low:g}, {limits.high:g}). Declare a range that holds the return-to-go "
-            "from every state."
+            f"from every state.{episodes.join_advice()}"
         )
-    return to_go

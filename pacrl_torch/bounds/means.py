@@ -39,7 +39,7 @@ def mean_interval(table: Tensor, delta: float) -> tuple[float, float]:
 
 
 def narrowest_interval(table: Tensor, delta: float) -> tuple[float, float]:
-    """What `mean_interval` always contains, since no scores win more than equal ones would."""
+    """The least that `mean_interval` spans for equal scores with this mean. It is no bound."""
     units, totals = table.numpy(force=True)[..., :2].sum(1).T
     low, high = totals / units.clip(min=1) * (delta / 2) ** (1 / units.clip(min=1))
     return low, 1 - high

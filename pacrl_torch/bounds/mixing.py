@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..data.checks import check_at_least, check_count
+from ..features.scaling import standardiser
 from ..models.base import finite_copy
 
 Simulator = Callable[[Tensor, torch.Generator], Tensor]
@@ -93,6 +94,11 @@ def forgetting_from_mixing(mixing_time: float) -> float:
     return float(math.ceil(check_at_least(mixing_time, 1, "mixing_time"))) ** 2
 
 
+def forgetting_gap(forgetting_time: float, quarterings: int) -> int:
+    """Steps after which the total variation from stationarity is at most 4^-quarterings."""
+    return quarterings * math.ceil(2 * math.sqrt(forgetting_time))
+
+
 @dataclass(frozen=True)
 class ForgettingEstimate:
     """An estimate of τ, not a bound: untried starts and coarse cells both make it too low."""
@@ -150,7 +156,7 @@ def estimate_forgetting_time(
 
 def _cell_codes(states: Tensor, cells: int, generator: torch.Generator) -> Tensor:
     points = states.detach().reshape(len(states), -1).cpu().double()
-    points = (points - points.mean(0)) / points.std(0).clamp_min(1e-300)
+    points = standardiser(points)(points)
     drawn = points[torch.randperm(len(points), generator=generator)[: 16 * cells]].unique(dim=0)
     centres = drawn[torch.randperm(len(drawn), generator=generator)[:cells]]
     return torch.cdist(points, centres).argmin(1)

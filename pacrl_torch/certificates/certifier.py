@@ -13,7 +13,7 @@ from .gains import Rival, gain_over_baseline, gain_over_constant
 from .held_out import Outcome
 from .policy_value import policy_interval
 from .sample import Sample
-from .visited import PER_STEP, visited_bound, visited_cap
+from .visited import PER_STEP, with_visited
 
 _DISJOINT = (
     "the lower and the upper bound on the policy's value cross, which refutes an assumption. Leave "
@@ -73,7 +73,7 @@ def certificate(
     if "value_error" in declared.deltas:
         stated = replace(stated, value_error=error, terms=_causes(outcomes, error))
     if declared.deltas.keys() & PER_STEP:
-        stated = _with_visited(stated, outcomes, others, shares)
+        stated = with_visited(stated, outcomes, others, shares)
     if "policy_value" in declared.deltas:
         anchors = _combine(outcomes, "anchor")
         if declared.off_policy:  # the value error follows from the residual
@@ -126,36 +126,3 @@ def _causes(outcomes: Sequence[Outcome], bound: float) -> dict[str, float]:
     parts |= {"kl": distance, "mixing": 2 * held.sample.drift}
     parts["contraction"] = (leverage - 1) * sum(parts.values())
     return {name: bound * part / sum(parts.values()) for name, part in parts.items()}
-
-
-def _with_visited(
-    stated: Certificate,
-    outcomes: Sequence[Outcome],
-    others: Sequence[Sample],
-    shares: Sequence[float],
-) -> Certificate:
-    """Add the claims about visited states, and the value error that a concentrability gives."""
-    held = outcomes[0].held_out
-    declared, long_runs = held.declared, held.sample.drift > 0
-    cap, share = visited_cap([*(outcome.held_out.sample for outcome in outcomes), *others])
-    if not long_runs:
-        steps = min(cap, declared.finite_horizon or cap)
-        stated = replace(stated, visited_steps=steps, visited_share=share)
-    if "visited_error" in declared.deltas:
-        visited = visited_bound(outcomes, "visited_error", shares, cap)
-        if long_runs and stated.value_error is not None:  # they visit the very same distribution
-            visited = min(visited, stated.value_error)
-        stated = replace(stated, visited_error=visited)
-    if "bellman_residual" not in declared.deltas:
-        return stated
-    residual = visited_bound(outcomes, "bellman_residual", shares, cap)
-    stated = replace(stated, bellman_residual=residual)
-    if declared.concentrability is not None:
-        error = residual * declared.concentrability / (1 - declared.gamma) ** 2
-        error = min(error, held.limits.width**2)
-        terms = {"residual": residual, "concentrability": error - residual}
-        return replace(stated, value_error=error, terms=terms)
-    if declared.off_policy:
-        reason = "the value error under a target policy needs concentrability=, which you declare"
-        return replace(stated, reason=reason)
-    return stated

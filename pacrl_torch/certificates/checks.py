@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..bounds.evidence import DECISIVE, more_arrive, pooled, share_above
+from ..bounds.mixing import forgetting_gap
 from ..data.episodes import Episodes
 from ..data.fingerprint import Fingerprint
 from ..data.hashing import mix, state_keys
 from ..data.survey import LAGS, Survey, as_points, one_episode_each
 from ..models.policy import TargetPolicy
-from .horizon import forgetting_gap
 from .independence import chunks, copies, crossings, groups_by_state, sized_by_outcome
 from .reuse import used_before
 from .sample import Sample
@@ -46,12 +46,9 @@ def objection(
         if declared.stationary and not declared.off_policy:
             reason = reason or not_stationary(survey)
     else:
-        gap, stated = (
-            forgetting_gap(declared.forgetting_time, 1),
-            "{}={:g}".format(*declared.memory),
-        )
+        gap = forgetting_gap(declared.forgetting_time, 1)
         reason = reason or copies(survey, long_runs=True)
-        reason = reason or still_remembers(sample.first, gap, stated)
+        reason = reason or still_remembers(sample.first, gap, "{}={:g}".format(*declared.memory))
     if reason is None and policy is not None and declared.concentrability is not None:
         return not_covered(
             survey,

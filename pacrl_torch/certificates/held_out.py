@@ -76,15 +76,7 @@ class HeldOut:
         self.sample, self.pilot, self.declared = sample, pilot, sample.declared
         self.limits, self.units = self.declared.bounded, sample.census.units
         declared, guide, data = self.declared, (pilot or sample).census, sample.first.data
-        self.horizon, self._price = declared.horizon, 0.0
-        if sample.windows:
-            self.horizon = sample.census.longest
-        elif declared.stationary and self.horizon is None:
-            floor = -math.log(declared.delta) / max(self.units, 1)
-            self.horizon = choose_horizon(guide.lengths, declared.gamma, floor)
-            if pilot is None:
-                rank = (self.horizon or 0) + 1
-                self._price = math.log(rank * (rank + 1))
+        self.horizon, self._price = self._window()
         decay = declared.gamma**self.horizon if declared.stationary and self.horizon else 0.0
         self.bootstraps = decay > 1e-6  # a smaller tail costs nothing at its worst
         self.decay = decay * self.bootstraps
@@ -193,6 +185,18 @@ class HeldOut:
                 sums[-3:] = self.kept_sums(self.sample, measure, kinds)[-3:]
             outcome.bets["value_error"] = outcome.bets["anchor"] = self.bet(sums, stakes)
         return outcome
+
+    def _window(self) -> tuple[int | None, float]:
+        """The horizon, and the nats that it costs if these very units choose it."""
+        declared, guide = self.declared, self.pilot or self.sample
+        if self.sample.windows:
+            return self.sample.census.longest, 0.0
+        if declared.horizon is not None or not declared.stationary:
+            return declared.horizon, 0.0
+        floor = -math.log(declared.delta) / max(self.units, 1)
+        horizon = choose_horizon(guide.census.lengths, declared.gamma, floor)
+        rank = (horizon or 0) + 1
+        return horizon, 0.0 if self.pilot else math.log(rank * (rank + 1))
 
     def _prepared(self, outcome: Outcome) -> tuple[Measure, Tensor]:
         """A fixed function's `unit_powers`, and the prior over the stakes that the pilot gives."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-_NOISE = 0.005  # the loss, as a share of B, that a typical unit is presumed to have
+NOISE = 0.005  # the loss, as a share of B, that a typical unit is presumed to have
 HORIZONS = sorted({*range(1, 65), *(round(64 * 2 ** (step / 8)) for step in range(100))})
 _CHOICES = np.array([*HORIZONS, math.inf])  # the last is for whole episodes
 
@@ -42,8 +42,8 @@ def choose_horizon(lengths: Lengths, gamma: float, floor: float) -> int | None:
     ``floor`` is the confidence term, as a share of B.
     """
     reach, kept = gamma**lengths.steps / 2 * ~lengths.terminated, 1 - gamma**_CHOICES
-    tails = lengths.mean_if_short(reach * (reach + 2 * math.sqrt(_NOISE)), lengths.steps)
-    return _least((floor + tails + _NOISE / kept) / kept)
+    tails = lengths.mean_if_short(reach * (reach + 2 * math.sqrt(NOISE)), lengths.steps)
+    return _least((floor + tails + NOISE / kept) / kept)
 
 
 def choose_value_horizon(lengths: Lengths, gamma: float, floor: float) -> int | None:
@@ -59,34 +59,3 @@ def choose_value_horizon(lengths: Lengths, gamma: float, floor: float) -> int | 
 def _least(costs: np.ndarray) -> int | None:
     best = costs.argmin()
     return None if costs[-1] <= costs[best] * (1 + 1e-9) else HORIZONS[best]
-
-
-class Spacing(NamedTuple):
-    """Windows of ``horizon`` steps, each after a ``gap`` that leaves total variation ``drift``."""
-
-    horizon: int
-    gap: int
-    drift: float
-
-
-def forgetting_gap(forgetting_time: float, quarterings: int) -> int:
-    """Steps after which the total variation from stationarity is at most 4^-quarterings."""
-    return quarterings * math.ceil(2 * math.sqrt(forgetting_time))
-
-
-def choose_spacing(
-    steps: int, gamma: float, forgetting_time: float, confidence: float, horizon: int | None
-) -> Spacing:
-    """The spacing with the least expected bound from ``steps`` steps of a long trajectory."""
-
-    def expected(spacing: Spacing) -> float:
-        kept = 1 - gamma**spacing.horizon
-        floor = confidence * (spacing.gap + spacing.horizon) / steps + 2 * spacing.drift
-        return (floor + _NOISE / kept) / kept
-
-    options = (
-        Spacing(length, forgetting_gap(forgetting_time, quarterings), 4.0**-quarterings)
-        for length in ([horizon] if horizon else HORIZONS)
-        for quarterings in range(1, 16)
-    )
-    return min(options, key=expected)

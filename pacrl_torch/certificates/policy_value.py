@@ -43,7 +43,7 @@ def policy_interval(
             least, most = _unscaled(ends, (limits.low, limits.high), held.sample.drift)
             return max(low, least - bias), min(high, most + bias)
 
-        if around(narrowest_interval) != (low, high):  # or else the bets cannot help
+        if around(narrowest_interval) != (low, high):  # or else betting is wasted time
             low, high = around(mean_interval)
     return within(low, (limits.low, limits.high)), within(high, (limits.low, limits.high))
 

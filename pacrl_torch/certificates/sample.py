@@ -15,7 +15,7 @@ from ..data.episodes import Episodes, end_at, find_episodes
 from ..data.hashing import hash_ids
 from ..data.probabilities import has_atoms
 from ..data.source import TransitionStream
-from ..data.splits import BLOCKS, blocks
+from ..data.splits import BLOCKS, blocks, lost_ids
 from ..data.survey import Survey, take_survey
 from ..data.transitions import Transitions
 from .declarations import Declarations
@@ -107,7 +107,7 @@ class Sample:
         whole = first if isinstance(data, Transitions) else None
         here = [source.lost_episodes + first.ambiguous, source.last_steps_dropped]
         lost, dropped = source.total(batch.rewards.new_tensor(here)).tolist()
-        ids = torch.arange(int(lost), device=batch.rewards.device) - 2**62
+        ids = lost_ids(int(lost), batch.rewards.device)
         logged = (lambda: map(read, source)) if whole is None else lambda: [plain]
         batches = (lambda: map(timed, logged())) if whole is None else lambda: [first]
         return Sample(declared, source, batches, whole, first, ids, bool(dropped), clock, logged)
@@ -144,9 +144,10 @@ class Sample:
     def census(self) -> Census:
         """Count the units; see also `check_together`."""
         sums, tables, lost = np.zeros(2), [np.zeros((0, 2), np.int64)], len(self.lost)
+        limits = self.declared.limits
         for part in self.units():
-            if not isinstance(self.source, InMemory):
-                _check_ranges(part, self.declared)
+            if limits is not None and not isinstance(self.source, InMemory):
+                check_returns(part, limits, self.declared.gamma)
             sums += int(part.leads.sum()), float(part.data.rewards.sum())
             tables.append(length_table(part.lengths, part.terminated))
         units, rewards = self.source.total(torch.tensor(sums, device=self.device)).tolist()
@@ -253,23 +254,11 @@ def check_together(sample: Sample, parts: Sequence[Sample]) -> None:
     A stream is checked while its parts are counted, and data in memory at once.
     """
     declared = sample.declared
-    if sample.whole is not None:
-        _check_ranges(sample.whole, declared)
+    if sample.whole is not None and declared.limits is not None:
+        check_returns(sample.whole, declared.limits, declared.gamma)
     ended = sum(part.census.terminated for part in parts)
     if declared.gamma == 1 and declared.limits is None and not ended:
         raise ValueError(
             "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
             "terminations, pass finite_horizon, or pass a gamma below 1."
         )
-
-
-def _check_ranges(episodes: Episodes, declared: Declarations) -> None:
-    if (limits := declared.limits) is None:
-        return
-    limits.check(episodes.data.rewards, episodes.rows)
-    if limits.holds_each_step(episodes.data.rewards, episodes.data.terminations, declared.gamma):
-        return
-    try:
-        check_returns(episodes, limits, declared.gamma)
-    except ValueError as error:
-        raise ValueError(f"{error}{episodes.join_advice()}") from None

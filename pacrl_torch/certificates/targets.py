@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.episodes import Episodes, UnitMembers
+from ..data.episodes import Episodes
 from ..data.hashing import hash_ids, state_keys
+from ..data.units import UnitMembers
 from .declarations import Declarations
 
 

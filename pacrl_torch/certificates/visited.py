@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ..data.episodes import Episodes
 from ..data.ranges import ReturnRange
 from ..features.discrete import as_indices
 from ..models.value import state_values
+from .certificate import Certificate
 from .declarations import Declarations
 from .held_out import Outcome
 from .sample import Sample
@@ -21,10 +23,43 @@ PER_STEP = ("visited_error", "bellman_residual")
 MOST_CUT = 0.1  # the share of the episodes that may outlast the cap
 
 
-def visited_cap(folds: Sequence[Sample]) -> tuple[int, float | None]:
-    """H, a power of two: how many of each episode's first steps count as visited.
+def with_visited(
+    stated: Certificate,
+    outcomes: Sequence[Outcome],
+    others: Sequence[Sample],
+    shares: Sequence[float],
+) -> Certificate:
+    """Add the claims about visited states, and the value error that a concentrability gives."""
+    held = outcomes[0].held_out
+    declared, long_runs = held.declared, held.sample.drift > 0
+    cap, share = visited_cap([*(outcome.held_out.sample for outcome in outcomes), *others])
+    if not long_runs:
+        steps = min(cap, declared.finite_horizon or cap)
+        stated = replace(stated, visited_steps=steps, visited_share=share)
+    if "visited_error" in declared.deltas:
+        visited = visited_bound(outcomes, "visited_error", shares, cap)
+        if long_runs and stated.value_error is not None:  # they visit the very same distribution
+            visited = min(visited, stated.value_error)
+        stated = replace(stated, visited_error=visited)
+    if "bellman_residual" not in declared.deltas:
+        return stated
+    residual = visited_bound(outcomes, "bellman_residual", shares, cap)
+    stated = replace(stated, bellman_residual=residual)
+    if declared.concentrability is not None:
+        error = residual * declared.concentrability / (1 - declared.gamma) ** 2
+        error = min(error, held.limits.width**2)
+        terms = {"residual": residual, "concentrability": error - residual}
+        return replace(stated, value_error=error, terms=terms)
+    if declared.off_policy:
+        reason = "the value error under a target policy needs concentrability=, which you declare"
+        return replace(stated, reason=reason)
+    return stated
 
-    An episode of H steps may be absent from the sample, so the bound grows with H. A few long
+
+def visited_cap(folds: Sequence[Sample]) -> tuple[int, float | None]:
+    """N̄, a power of two: how many of each episode's first steps count as visited.
+
+    An episode of N̄ steps may be absent from the sample, so the bound grows with N̄. A few long
     episodes are cut if their later steps would cost the bound more than guessing at them would.
     The second number is then the share of the rows that still count.
     """

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import torch
@@ -10,54 +9,13 @@ from torch import Tensor
 
 from .hashing import row_keys
 from .transitions import Transitions
+from .units import UnitMembers
 
 _ROUNDING = 1e-5  # under declared ids, two copies of a state may differ by this share of its scale
 JOIN_REMEDY = (
     "If episodes end at their truncations, give them episode_ids, or load with time_limit=N where "
     "they are cut off after N steps."
 )
-
-
-class UnitMembers:
-    """Episodes that are listed unit by unit.
-
-    Attributes:
-        units: (episodes,) the id of the independent unit: the cluster, else the group, else the
-            episode.
-        lost_siblings: (episodes,) how many episodes of the same unit left no transition.
-    """
-
-    units: Tensor
-    lost_siblings: Tensor
-
-    @cached_property
-    def leads(self) -> Tensor:
-        """(episodes,) whether an episode is the first of its unit."""
-        return _after(self.units[1:] != self.units[:-1])
-
-    @cached_property
-    def grouping(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The id of each unit, the number of each episode's unit, and each unit's episodes."""
-        return self.units.unique_consecutive(return_inverse=True, return_counts=True)
-
-    def mean_by_unit(self, values: Tensor, *, lost: float | Literal["skip"]) -> Tensor:
-        """(..., units) the mean of (..., episodes) values over each unit's episodes.
-
-        ``lost`` stands in for each episode that the unit lost. Those that remain were chosen by
-        their outcome, so a bound must pass the worst case, and only an estimate may pass "skip".
-        """
-        if self._all_single:
-            return values
-        _, owner, sizes = self.grouping
-        totals = values.new_zeros(*values.shape[:-1], len(sizes)).index_add(-1, owner, values)
-        if lost == "skip":
-            return totals / sizes
-        missing = self.lost_siblings[self.leads].to(totals.dtype)
-        return (totals + lost * missing) / (sizes + missing)
-
-    @cached_property
-    def _all_single(self) -> bool:
-        return bool(self.leads.all()) and not self.lost_siblings.any()
 
 
 @dataclass(frozen=True)
@@ -166,10 +124,11 @@ def find_episodes(data: Transitions) -> Episodes:
     if keys is not None and _scattered(keys):
         order = keys.argsort(stable=True)
         data = data.take(order)
+    rows = order if data.file_rows is None else data.file_rows
     if data.episode_ids is None:
-        begins, unknown, joined, ambiguous = _delimit_by_flags(data, order)
+        begins, unknown, joined, ambiguous = _delimit_by_flags(data, rows)
     else:
-        begins = _delimit_by_ids(data, order)
+        begins = _delimit_by_ids(data, rows)
     starts = begins.nonzero().squeeze(1)
     lengths = starts.diff(append=starts.new_tensor([len(data)]))
     ids = data.unit_ids
@@ -205,11 +164,6 @@ def _scattered(ids: Tensor) -> bool:
     return len(runs.unique()) < len(runs)
 
 
-def _row(data: Transitions, order: Tensor, position: int | Tensor) -> int:
-    """The number that a position has in messages: its row in the file, or in the user's arrays."""
-    return int((order if data.file_rows is None else data.file_rows)[position])
-
-
 def _after(breaks: Tensor) -> Tensor:
     """Mark the first entry, and each entry that follows a break."""
     return torch.cat([breaks.new_ones(1), breaks])
@@ -230,7 +184,7 @@ def _differ(first: Tensor, second: Tensor, *, rounding: float = 0.0) -> Tensor:
     return unequal.flatten(1).any(1) if unequal.ndim > 1 else unequal
 
 
-def _delimit_by_ids(data: Transitions, order: Tensor) -> Tensor:
+def _delimit_by_ids(data: Transitions, rows: Tensor) -> Tensor:
     assert data.episode_ids is not None
     same = data.episode_ids[1:] == data.episode_ids[:-1]
     after, before = data.next_observations[:-1], data.observations[1:]
@@ -244,14 +198,14 @@ def _delimit_by_ids(data: Transitions, order: Tensor) -> Tensor:
         if fault.any():
             at = int(fault.nonzero()[0])
             raise ValueError(
-                f"Row {_row(data, order, at + 1)} {cause} row {_row(data, order, at)}, though both "
+                f"Row {int(rows[at + 1])} {cause} row {int(rows[at])}, though both "
                 "have the same episode_ids value. Give each trajectory its own id, also across "
                 "files and batches, and keep its rows in order; or leave episode_ids out."
             )
     return _after(~same)
 
 
-def _delimit_by_flags(data: Transitions, order: Tensor) -> tuple[Tensor, str | None, int, int]:
+def _delimit_by_flags(data: Transitions, rows: Tensor) -> tuple[Tensor, str | None, int, int]:
     jumps = _differ(data.next_observations[:-1], data.observations[1:])
     terminated, truncated = data.terminations[:-1], data.truncations[:-1]
     if data.cluster_ids is not None:
@@ -263,7 +217,7 @@ def _delimit_by_flags(data: Transitions, order: Tensor) -> tuple[Tensor, str | N
         breaks = breaks | truncated
     begins = _after(breaks)
     if (unexplained := jumps & ~terminated & ~truncated).any():
-        above, row = (_row(data, order, int(unexplained.nonzero()[0]) + step) for step in (0, 1))
+        above, row = rows[int(unexplained.nonzero()[0]) :][:2].tolist()
         reason = (
             f"row {row} does not continue row {above}, which has no end flag, so the "
             "independent units are unknown. Pass episode_ids; or load with episodes='chains' if an "

@@ -15,7 +15,11 @@ def hash_ids(ids: Tensor, seed: int | Tensor = 0) -> Tensor:
 
     ``seed`` may be a tensor, which hashes pairs.
     """
-    salt = seed.numpy(force=True) if isinstance(seed, Tensor) else np.array([seed], np.int64)
+    salt = (
+        seed.numpy(force=True)
+        if isinstance(seed, Tensor)
+        else np.array([int(seed) % 2**64], np.uint64)
+    )
     hashes = _splitmix(ids.numpy(force=True).view(np.uint64) ^ _splitmix(salt.view(np.uint64)))
     return torch.from_numpy((hashes >> 1).view(np.int64)).to(ids.device)
 
@@ -34,7 +38,7 @@ def mix(keys: np.ndarray) -> np.ndarray:
 
 def row_keys(rows: np.ndarray) -> np.ndarray:
     """(n,) a key for each row of an (n, ...) array, at the full precision of float64."""
-    bits = (rows + np.float64(0)).view(np.int64)  # -0 becomes 0
+    bits = np.add(rows, 0.0, dtype=np.float64).view(np.int64)  # -0 becomes 0
     return _combine(bits ^ (bits >> 32))  # or the signs of two coordinates would cancel
 
 

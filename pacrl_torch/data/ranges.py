@@ -55,14 +55,6 @@ class ReturnRange:
         """Move values into the range, which never increases their error."""
         return values.clamp(self.low, self.high)
 
-    def holds_each_step(self, rewards: Tensor, terminations: Tensor, gamma: float) -> bool:
-        """Whether no step can take a return out of the range, so that none needs summing."""
-        margin, last = 1e-9 * self.slack, rewards[terminations]
-        inner = (rewards >= (1 - gamma) * self.low - margin) & (
-            rewards <= (1 - gamma) * self.high + margin
-        )
-        return bool((inner | terminations).all()) and bool((self.clip(last) == last).all())
-
     def check(self, rewards: Tensor, rows: Tensor | None = None) -> None:
         """Refuse rewards outside ``reward_range``. ``rows`` numbers them, if not from 0 on."""
         if self.rewards is None:

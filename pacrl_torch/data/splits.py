@@ -17,9 +17,9 @@ def blocks(units: Tensor, seed: int) -> Tensor:
     return hash_ids(units, check_seed(seed)) % BLOCKS
 
 
-def lost_blocks(count: int, seed: int, device: torch.device | None = None) -> Tensor:
-    """The blocks of ``count`` units that left no rows, and so have no ids."""
-    return blocks(torch.arange(count, device=device) - 2**62, seed)
+def lost_ids(count: int, device: torch.device | None = None) -> Tensor:
+    """Ids for ``count`` units that left no rows, and so have none."""
+    return torch.arange(count, device=device) - 2**62
 
 
 def fold_of(blocks: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def split(data: Transitions, *, seed: int = 0) -> tuple[Transitions, Transitions
         raise ValueError(f"data is a {type(data).__name__}. Pass Transitions, as from load(path).")
     episodes = find_episodes(data)
     folds = fold_of(blocks(episodes.units, seed))[episodes.owner]
-    lost = fold_of(lost_blocks(data.lost_episodes + episodes.ambiguous, seed))
+    lost = fold_of(blocks(lost_ids(data.lost_episodes + episodes.ambiguous), seed))
     if folds.min() == folds.max():
         raise ValueError(
             f"All {len(episodes.units.unique())} independent units fall into one fold. Pass more "

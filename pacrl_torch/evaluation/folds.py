@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from ..certificates.horizon import choose_spacing, forgetting_gap
+from ..bounds.mixing import forgetting_gap
+from ..certificates.declarations import Declarations
+from ..certificates.horizon import HORIZONS, NOISE
 from ..certificates.sample import Sample
 from ..data.episodes import Episodes
 from ..data.splits import BLOCKS, blocks, fold_of
@@ -52,10 +55,7 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
             f"{declared.memory[0]} is for trajectories in memory that never terminate and have no "
             "group_ids or cluster_ids. Leave it out to treat each episode as an independent unit."
         )
-    confidence = (2 - pilot) * math.log(1 / min(declared.deltas.values()))
-    spacing = choose_spacing(
-        len(whole.data), declared.gamma, declared.forgetting_time, confidence, declared.horizon
-    )
+    horizon, gap, drift = _spacing(declared, len(whole.data), 1 if pilot else 2)
     quarterings = math.ceil(math.log(100 * len(whole) / declared.delta, 4))
     junction = forgetting_gap(declared.forgetting_time, quarterings)
     junctions = min(len(whole), 2)
@@ -65,7 +65,7 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
     begins = whole.starts + (junctions - 1) * junction
     starts = torch.stack([begins, begins + early + junction], 1)
     lengths = torch.stack([early, usable - early], 1)
-    stride = spacing.gap + spacing.horizon
+    stride = gap + horizon
     counts = (lengths // stride).flatten()
     stretch = torch.repeat_interleave(counts)
     numbers = torch.arange(len(stretch), device=sample.device)
@@ -78,8 +78,8 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
         if some.any():
             training = [whole.cut(starts[some, fold], lengths[some, fold], whole.units[some])]
         if own.any():
-            steps = torch.full_like(ids[own], spacing.horizon)
-            tested = [whole.cut(windows[own] + spacing.gap, steps, ids[own])]
+            steps = torch.full_like(ids[own], horizon)
+            tested = [whole.cut(windows[own] + gap, steps, ids[own])]
         return replace(
             sample,
             batches=lambda: training,
@@ -87,8 +87,26 @@ def _by_time(sample: Sample, pilot: bool) -> list[Sample]:
             lost=sample.lost[:0],  # the claim is about the stationary distribution, not first rows
             dropped=False,
             windows=tested,
-            drift=spacing.drift,
+            drift=drift,
             spent=junctions * len(whole) * 4.0**-quarterings,
         )
 
     return [part(0), part(1)]
+
+
+def _spacing(declared: Declarations, steps: int, tested: int) -> tuple[int, int, float]:
+    """A window's steps, the gap before it, and the total variation that this gap leaves.
+
+    They give the least expected bound from so many ``steps``, in so many ``tested`` folds.
+    """
+    assert declared.forgetting_time is not None
+    confidence = -tested * math.log(min(declared.deltas.values()))
+
+    def expected(spacing: tuple[int, int, float]) -> float:
+        horizon, gap, drift = spacing
+        kept = 1 - declared.gamma**horizon
+        return (confidence * (gap + horizon) / steps + 2 * drift + NOISE / kept) / kept
+
+    options = product([declared.horizon] if declared.horizon else HORIZONS, range(1, 16))
+    time = declared.forgetting_time
+    return min(((h, forgetting_gap(time, j), 4.0**-j) for h, j in options), key=expected)

@@ -36,9 +36,9 @@ def test_a_blocks_statistics_never_win_more_than_its_scores(scores, mean, share)
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.floats(0, 1), min_size=1, max_size=4), st.integers(1, 99), st.floats(1e-4, 0.9))
-def test_the_interval_holds_the_narrowest_one(scores, repeats, delta):
-    found = table(scores * repeats, 8)
+@given(st.floats(0, 1), st.integers(1, 300), st.floats(1e-4, 0.9))
+def test_the_interval_of_equal_scores_holds_the_narrowest_one(score, count, delta):
+    found = table([score] * count, 8)
     (low, high), inner = means.mean_interval(found, delta), means.narrowest_interval(found, delta)
     assert low <= inner[0] <= inner[1] <= high
 

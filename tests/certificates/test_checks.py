@@ -13,9 +13,8 @@ from scipy.stats import binom, poisson
 
 import pacrl_torch as pacrl
 from pacrl_torch.bounds import evidence
-from pacrl_torch.bounds.mixing import forgetting_from_mixing
+from pacrl_torch.bounds.mixing import forgetting_from_mixing, forgetting_gap
 from pacrl_torch.certificates.checks import not_covered, not_stationary, still_remembers
-from pacrl_torch.certificates.horizon import forgetting_gap
 from pacrl_torch.certificates.independence import chunks, copies, groups_by_state
 from pacrl_torch.certificates.reuse import overlaps
 from pacrl_torch.data.episodes import find_episodes
