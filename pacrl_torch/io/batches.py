@@ -13,13 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from ..data.hashing import hash_ids
 from .cells import Cells
 from .columns import DATES, NAMES, called, natural
-from .conversion import as_column, simplified
+from .conversion import as_column, is_text, simplified
 from .layout import positions
 from .options import Options
 from .probabilities import candidates
@@ -129,15 +128,16 @@ class Dealer:
         states, successors = self.fields["observations"], self.fields.get("next_observations", [])
         sides = {name: [name, *successors[index : index + 1]] for index, name in enumerate(states)}
         sides |= {name: [name] for name in self.fields.get("actions", ())}
-        spelled = {name for name, kind in self.shards.types.items() if kind == pa.large_string()}
-        found = {
-            name: set[str]() for name in sides.keys() & (spelled | {*text}) if not text.get(name)
-        }
+        found: dict[str, set[str]] = {}
+        for name in sides:
+            spelled = is_text(simplified(name, pa.nulls(0, self.shards.types[name])))
+            if (spelled or name in text) and not text.get(name):
+                found[name] = set()
         for table in tables:
             for first, cells in found.items():
                 for name in sides[first] if len(cells) <= MAX_NAMES else ():
-                    values, blank = as_column(name, simplified(name, pc.unique(table[name])))
-                    cells.update(map(str, values[~blank]))
+                    values, blank = as_column(name, simplified(name, table[name]))
+                    cells.update(map(str, set(values[~blank])))
             yield table
         for first, cells in found.items():
             if first in text or are_names(first, cells, self.shards.rows):

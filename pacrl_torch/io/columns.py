@@ -1,9 +1,10 @@
 """Which columns of a log hold which field."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import NamedTuple
 
 ColumnMap = Mapping[str, str | Sequence[str] | None]
@@ -120,7 +121,7 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> Fields:
     """
     counts = Counter(names)
     fields = {
-        field_called(field): [name for wanted in _as_list(columns) for name in find(wanted, counts)]
+        field_called(field): [*chain(*find(_as_list(columns), counts).values())]
         for field, columns in mapping.items()
     }
     mapped, parsed = set(fields), {name: _parse(name) for name in counts}
@@ -159,16 +160,20 @@ def match_columns(names: Sequence[str], mapping: ColumnMap) -> Fields:
     return {field: fields[field] for field in ("observations", *NAMES) if fields[field]}
 
 
-def find(wanted: str, names: Collection[str]) -> list[str]:
-    """The columns that a user's name or pattern stands for."""
-    found = (
-        [wanted] * (wanted in names)
-        or [name for name in names if name.startswith(f"{wanted}.")]
-        or [name for name in names if "*" in wanted and fnmatchcase(name.lower(), wanted.lower())]
-        or [name for name in names if key(wanted) and key(name) == key(wanted)]
-    )
-    if not found:
-        raise ValueError(f"There is no column {wanted!r}: choose among {_listed(list(names))}.")
+def find(wanted: Iterable[str], names: Iterable[str]) -> Fields:
+    """The columns that each of a user's names or patterns stands for."""
+    found, columns = {name: [name] for name in wanted}, dict.fromkeys(names)
+    inexact, records, keys = found.keys() - columns, defaultdict(list), defaultdict(list)
+    for name in columns if inexact else ():
+        keys[key(name)].append(name)
+        for dot in re.finditer(r"\.", name):
+            records[name[: dot.start()]].append(name)
+    for given in filter(inexact.__contains__, found):
+        pattern = given.lower() if "*" in given else ""
+        matches = [n for n in columns if fnmatchcase(n.lower(), pattern)] if pattern else []
+        found[given] = records[given] or matches or (keys[key(given)] if key(given) else [])
+        if not found[given]:
+            raise ValueError(f"There is no column {given!r}: choose among {_listed([*columns])}.")
     return found
 
 

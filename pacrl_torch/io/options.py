@@ -64,12 +64,12 @@ class Options:
     def text_columns(self, names: Collection[str]) -> dict[str, tuple[str, ...] | None]:
         """The columns declared to hold names, each with its names if they were listed."""
         text = [self.text] if isinstance(self.text, str) else self.text or ()
-        names = dict.fromkeys(names)
         declared = text if isinstance(text, Mapping) else dict.fromkeys(text)
         found: dict[str, tuple[str, ...] | None] = {}
-        for wanted, listed in declared.items():
+        for wanted, columns in find(declared, names).items():
+            listed = declared[wanted]
             known = None if listed is None else tuple(map(str, listed))
             if known and len(set(known)) < len(known):
                 raise ValueError(f"text lists a name twice for {wanted!r}: list each once.")
-            found |= dict.fromkeys(find(wanted, names), known)
+            found |= dict.fromkeys(columns, known)
         return found

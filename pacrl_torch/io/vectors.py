@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -98,6 +99,7 @@ def _whole(values: np.ndarray) -> bool:
     return not any(map(np.any, fractions)) and bool(np.abs(values).max() < 2**53)
 
 
+@lru_cache(maxsize=2)  # every batch of a stream has the same names
 def lookalikes(vocabulary: Vocabulary | None) -> list[str]:
     """Names that may be one name typed in two ways."""
     for names in filter(None, vocabulary.names if vocabulary else ()):

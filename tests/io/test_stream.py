@@ -69,6 +69,15 @@ def test_shards_may_store_one_column_in_different_types(tmp_path):
         assert data.next_observations[data.rewards.argsort()].tolist() == [2.5, 2, 2.5, 3.5]
 
 
+def test_binned_states_have_one_coding_in_all_batches(tmp_path):
+    frame = pd.DataFrame(
+        {"ep": range(6), "obs": pd.interval_range(0, 6), "r": range(6), "terminal": 1}
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    data = pacrl.Transitions.concatenate(list(pacrl.stream(tmp_path, batch_rows=2)))
+    assert sorted(data.observations.tolist()) == list(range(6))
+
+
 def test_text_ids_get_the_numbers_that_load_gives(tmp_path):
     query = f"SELECT * EXCLUDE group_id REPLACE ('p' || episode AS episode) FROM ({ROWS})"
     folder = write_shards(tmp_path, query)

@@ -90,7 +90,7 @@ def policy_from_columns(wanted: Sequence[str], files: LogFiles, data: Logs) -> T
     """What the log's own columns say that the policy would have chosen in each row."""
     paths, options = expand(files.path), files
     with naming(paths), open_sheet(paths, options) as sheet:
-        names = [name for each in wanted for name in find(str(each), sheet.names)]
+        names = [name for each in find(map(str, wanted), sheet.names).values() for name in each]
         if set(names) & set(data.report.columns.get("action_probabilities", ())):
             raise ValueError(
                 f"{names[0]!r} was read as the logging policy's probability. If it is not, say "

@@ -48,12 +48,10 @@ class Shards:
                 self.rows += file.metadata.num_rows
                 schemas.append(file.schema_arrow)
         self.types: dict[str, pa.DataType] = {}
-        self._stored_in: dict[str, str] = {}
         for field in (field for schema, _ in groupby(schemas) for field in schema):
             for name, empty in flatten([(field.name, pa.nulls(0, field.type))]).items():
                 kind = _plain_type(empty.type)
                 self.types[name] = _common_type(name, self.types.get(name, kind), kind)
-                self._stored_in[name] = field.name
         added, stored = (
             _path_columns(paths) if len(paths) > 1 else {},
             {*map(str.lower, self.types)},
@@ -63,10 +61,9 @@ class Shards:
 
     def tables(self, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         """These columns, in pieces of at most ``rows`` rows."""
-        stored = list(dict.fromkeys(self._stored_in[n] for n in names if n not in self._added))
         for shard, path in enumerate(self.paths):
             with _opened(path) as file:
-                for batch in file.iter_batches(rows, columns=stored, use_threads=False):
+                for batch in file.iter_batches(rows, columns=names, use_threads=False):
                     found, count = table_columns(batch), batch.num_rows
                     found |= {n: pa.repeat(cells[shard], count) for n, cells in self._added.items()}
                     arrays = [_as_type(found.get(name), self.types[name], count) for name in names]
