@@ -80,8 +80,9 @@ class Bet(NamedTuple):
         Where that is hopeless it follows a tangent, to keep a gradient.
         """
         cost = self.cost / self.units
-        share = -(-cost.clamp(max=1)).expm1() + (cost - 1).clamp(min=0) / math.e
-        return (share + ROUNDING * share.abs() + drift * self.stake) / self.rate
+        share = 1 + (cost - 2) / math.e if cost > 1 else -(-cost).expm1()
+        raised = 1 + math.copysign(ROUNDING, share.item())
+        return (raised * share + drift * self.stake) / self.rate
 
     @staticmethod
     def pooled(bets: Sequence["Bet"]) -> "Bet":
@@ -110,10 +111,11 @@ def place_bet(
     costs = lost - before + (nats.item() if isinstance(nats, Tensor) else nats)
     logs = _best_posterior(costs.ravel(), rates.ravel(), units).reshape(lost.shape)
     weights = np.exp(logs)
-    slopes = weights @ _SERIES.T  # of the cost in the sums
-    cost = sums[1:] @ sums.new_tensor(slopes.ravel()) + (nats + np.vdot(weights, logs - before))
-    loss = sums[1::3] @ sums.new_tensor(slopes[:, 0])
-    return Bet(units, cost, float(slopes[:, 0].sum()), float(np.vdot(weights, rates)), loss)
+    slopes = weights @ _SERIES.T  # of the cost in the sums; the first are the stakes
+    terms = sums[1:] * torch.from_numpy(slopes.ravel()).to(sums)
+    cost = terms.sum() + (nats + float(np.vdot(weights, logs - before)))
+    rate = float(np.vdot(weights, rates))
+    return Bet(units, cost, float(slopes[:, 0].sum()), rate, terms[::3].sum())
 
 
 def _best_posterior(costs: np.ndarray, rates: np.ndarray, units: float) -> np.ndarray:

@@ -174,16 +174,16 @@ class HeldOut:
 
     def test(self, function: ValueFunction, policy: TargetPolicy | None = None) -> Outcome:
         """Bet on a fixed function. Its KL is 0."""
-        outcome, kinds = (
-            Outcome(self, function, anchor=function, policy=policy),
-            len(self.leverages),
-        )
-        if "value_error" in self.declared.deltas:
-            measure, stakes = self._prepared(outcome)
+        outcome = Outcome(self, function, anchor=function, policy=policy)
+        if "value_error" not in self.declared.deltas:
+            return outcome
+        (measure, stakes), kinds = self._prepared(outcome), len(self.leverages)
+        if self._matched_share < 1:
+            sums = self.sums(lambda cut: outcome.anchored(cut).squares(self._credits), kinds - 1)
+            sums = torch.cat([sums, self.kept_sums(self.sample, measure, kinds)[-3:]])
+        else:
             sums = self.sums(measure, kinds)
-            if self._matched_share < 1:
-                sums[-3:] = self.kept_sums(self.sample, measure, kinds)[-3:]
-            outcome.bets["value_error"] = outcome.bets["anchor"] = self.bet(sums, stakes)
+        outcome.bets["value_error"] = outcome.bets["anchor"] = self.bet(sums, stakes)
         return outcome
 
     def _window(self) -> tuple[int | None, float]:

@@ -30,7 +30,7 @@ def policy_interval(
     held = outcomes[0].held_out
     declared, limits, delta = held.declared, held.limits, held.delta("policy_value")
     share = 1.0 if declared.off_policy else ANCHOR_SHARE * declared.stationary
-    low, high = limits.low, limits.high
+    low, high = whole = limits.low, limits.high
     if share < 1:
         folds = [*(outcome.held_out.sample for outcome in outcomes), *others]
         low, high = _from_rewards(folds, held, delta * (1 - share))
@@ -40,12 +40,12 @@ def policy_interval(
 
         def around(interval: Callable[[Tensor, float], Interval]) -> Interval:
             ends = np.dot(shares, [interval(each, delta * share / len(tables)) for each in tables])
-            least, most = _unscaled(ends, (limits.low, limits.high), held.sample.drift)
+            least, most = _unscaled(ends, whole, held.sample.drift)
             return max(low, least - bias), min(high, most + bias)
 
         if around(narrowest_interval) != (low, high):  # or else betting is wasted time
             low, high = around(mean_interval)
-    return within(low, (limits.low, limits.high)), within(high, (limits.low, limits.high))
+    return within(low, whole), within(high, whole)
 
 
 def _from_rewards(folds: Sequence[Sample], held: HeldOut, delta: float) -> Interval:

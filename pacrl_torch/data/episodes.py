@@ -89,9 +89,9 @@ class Episodes(UnitMembers):
         counted, decay = min(horizon or longest, longest), gamma ** np.arange(longest + 1.0)
         weights = (decay * (np.arange(longest + 1) < counted)).take(self.steps.numpy(force=True))
         sums = np.add.reduceat(weights * rewards.numpy(force=True), self.starts.numpy(force=True))
-        discounts = rewards.new_tensor(decay).index_select(0, self.lengths.clamp(max=counted))
+        discounts = torch.from_numpy(decay).to(rewards).index_select(0, self.lengths.clamp(max=counted))
         ended = self.terminated & (self.lengths <= counted)
-        return rewards.new_tensor(sums), discounts.masked_fill(ended, 0)
+        return torch.from_numpy(sums).to(rewards), discounts.masked_fill(ended, 0)
 
     def join_advice(self) -> str:
         """What to add to a refusal of these episodes, if any goes on after a truncation."""
