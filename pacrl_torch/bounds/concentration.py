@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.checks import check_delta
+from ..data.checks import check_at_least, check_delta
 
 
 class Tails(NamedTuple):
@@ -87,18 +87,9 @@ def noncentral_tails(
     return Tails(above=math.exp(-exponent), below=math.exp(-exponent * (1 - slack) / (1 + slack)))
 
 
-def check_forgetting_time(forgetting_time: float) -> None:
-    """Refuse a τ that no chain can have."""
-    if not 1 <= forgetting_time < math.inf:
-        raise ValueError(
-            f"forgetting_time is finite and at least 1 (independent steps); got {forgetting_time}."
-        )
-
-
 def _rate(deviation: float, largest: float, count: int, forgetting_time: float) -> float:
     _check_positive(deviation=deviation, largest=largest, count=count)
-    check_forgetting_time(forgetting_time)
-    return count / (2 * largest * forgetting_time)
+    return count / (2 * largest * check_at_least(forgetting_time, 1, "forgetting_time"))
 
 
 def _check_positive(**values: float) -> None:

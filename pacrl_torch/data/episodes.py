@@ -89,7 +89,9 @@ class Episodes(UnitMembers):
         counted, decay = min(horizon or longest, longest), gamma ** np.arange(longest + 1.0)
         weights = (decay * (np.arange(longest + 1) < counted)).take(self.steps.numpy(force=True))
         sums = np.add.reduceat(weights * rewards.numpy(force=True), self.starts.numpy(force=True))
-        discounts = torch.from_numpy(decay).to(rewards).index_select(0, self.lengths.clamp(max=counted))
+        discounts = (
+            torch.from_numpy(decay).to(rewards).index_select(0, self.lengths.clamp(max=counted))
+        )
         ended = self.terminated & (self.lengths <= counted)
         return torch.from_numpy(sums).to(rewards), discounts.masked_fill(ended, 0)
 

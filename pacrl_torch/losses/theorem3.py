@@ -11,7 +11,7 @@ from ..bellman.moments import Moments, td_moments
 from ..bellman.solver import solve_lstd
 from ..bellman.variance import VarianceTerm, co_estimated_variance, double_sampled_variance
 from ..bellman.windows import windows
-from ..bounds.concentration import check_forgetting_time, theorem1_bound
+from ..bounds.concentration import theorem1_bound
 from ..data.checks import check_at_least
 from ..data.episodes import Episodes
 from ..data.transitions import Transitions
@@ -164,7 +164,7 @@ class Theorem3Loss(BoundLoss):
         if constants not in ("proved", "estimated"):
             raise ValueError(f'constants is {constants!r}. Pass "proved", "estimated" or (c1, c2).')
         if forgetting_time is not None:
-            check_forgetting_time(forgetting_time)
+            check_at_least(forgetting_time, 1, "forgetting_time")
             owners, memory = torch.arange(rows, device=self.episodes.starts.device), forgetting_time
         elif self.episodes.unknown:
             raise ValueError(f"Theorem 3 counts independent units, but {self.episodes.unknown}.")
