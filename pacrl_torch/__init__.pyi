@@ -50,11 +50,11 @@ from .selection.policy_choice import PolicyChoice as PolicyChoice
 from .selection.q_functions import LinearQ as LinearQ
 from .selection.regression.automatic import Automatic as Automatic
 from .selection.regression.base import Regressor as Regressor
-from .selection.regression.designs import RandomFourier as RandomFourier
-from .selection.regression.designs import ValueRidge as ValueRidge
 from .selection.regression.mlp import MLP as MLP
 from .selection.regression.neighbours import NearestNeighbours as NearestNeighbours
+from .selection.regression.ridge import RandomFourier as RandomFourier
 from .selection.regression.ridge import Ridge as Ridge
+from .selection.regression.ridge import ValueRidge as ValueRidge
 from .selection.regression.trees import Trees as Trees
 from .selection.regressors import LearnerRegressor as LearnerRegressor
 from .selection.regressors import PosteriorRegressor as PosteriorRegressor

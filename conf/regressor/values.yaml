@@ -1,3 +1,3 @@
 # Ridge on the candidates' values.
-_target_: pacrl_torch.selection.regression.designs.ValueRidge
+_target_: pacrl_torch.selection.regression.ridge.ValueRidge
 penalty: null

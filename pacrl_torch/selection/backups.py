@@ -15,15 +15,14 @@ from ..models.policy import ContinuousPolicy, as_probabilities
 from .candidates import (
     Candidate,
     Policy,
-    action_values,
+    States,
     as_array,
     call,
-    chain_ends,
     evaluation_mode,
     has_continuous_actions,
-    is_pair,
     logged_actions,
     next_choices,
+    precomputed,
     state_values,
     with_policy,
 )
@@ -62,7 +61,7 @@ class BellmanOperator:
         self.continuous = has_continuous_actions(data)
         self.actions: Any = data.actions if self.continuous else logged_actions(data)
         self.needed = 1 if self.continuous else int(logged_actions(data).max()) + 1
-        self.unchained = chain_ends(data)
+        self.states = States(data)
         # Checked before any candidate runs, so that none is blamed for the policy's fault.
         self.choices = self._choices(policy)
 
@@ -85,22 +84,23 @@ class BellmanOperator:
 
     def _action_values(self, q: Candidate, choices: Tensor | None) -> tuple[Tensor, Tensor, int]:
         """(n,) Q(s, a), (1, n) V(s') and the number of actions."""
-        current, following = map(self._truncated, action_values(q, self.data, self.unchained))
-        width = current.shape[1]
+        table, current, following = self.states.values(q)
+        table, width = self._truncated(table), table.shape[1]
         if width < self.needed or (self.data.actions is None and width > 1):
             logged = "no actions" if self.data.actions is None else f"{self.needed} actions"
             raise ValueError(f"it gave {width} values a state, and the data has {logged}")
-        if current.amax().isnan():
+        if table.amax().isnan():
             raise ValueError("it gave NaN")
-        ready = choices is None or (width > 1 and choices.shape == current.shape)
-        odds = choices if ready or choices is None else as_probabilities(choices, *current.shape)
-        values = current.gather(1, self.actions[:, None])[:, 0].double()
-        return values, state_values(following, odds)[None], width
+        values = table.flatten().index_select(0, self.actions.add(current, alpha=width)).double()
+        if choices is None:
+            return values, state_values(table, None).index_select(0, following)[None], width
+        odds = as_probabilities(choices, len(values), width)
+        return values, state_values(table[following], odds)[None], width
 
     def _critic(self, q: Candidate, draws: Tensor | None) -> tuple[Tensor, Tensor, int]:
         """(n,) Q(s, a), and (draws, n) Q(s', a') at the policy's actions."""
         data = self.data
-        if not callable(q) and is_pair(q):
+        if precomputed(q):
             outputs = [as_array(part).to(data.rewards) for part in q]
         elif callable(q) and draws is not None:
             outputs = [call(q, data.observations, self.actions)]
@@ -128,12 +128,12 @@ class BellmanOperator:
         choices = next_choices(policy, self.data)
         if choices is None:
             return None
-        rows = len(self.data)
-        if choices.shape not in ((rows,), (rows, 1)):
-            return as_probabilities(choices, rows, max((*choices.shape[1:], self.needed)))
-        codes = choices.unique()
-        largest = int(codes.double().nan_to_num().max().clamp(0, 2**24))
-        as_probabilities(codes, len(codes), largest + 1)
+        if choices.shape not in ((len(self.data),), (len(self.data), 1)):
+            return as_probabilities(choices, len(self.data), max((*choices.shape[1:], self.needed)))
+        codes = choices.unique()  # how many actions there are, only a candidate knows
+        as_probabilities(
+            codes, len(codes), int(codes.double().nan_to_num().max().clamp(0, 2**24)) + 1
+        )
         return choices
 
     def _draws(self, policy: Policy) -> Tensor:
@@ -161,7 +161,7 @@ def measure(
     for position, candidate in enumerate(candidates):
         try:
             q = candidate[0] if with_policy(candidate) else candidate
-            if len(operators) > 1 and not callable(q) and is_pair(q):
+            if len(operators) > 1 and precomputed(q):
                 raise ValueError("its values are precomputed, and training= needs the function")
             columns[position] = [operator(candidate) for operator in operators]
         except Exception as error:  # One broken checkpoint must not cost the whole ranking.

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..features.automatic import choose_features
 from ..features.base import FeatureMap
 from ..features.smooth import RadialFeatures
-from .regression.base import thinned
+from .regression.columns import thinned
 
 
 def feature_ladder(observations: Tensor, *, seed: int = 0) -> dict[str, FeatureMap]:

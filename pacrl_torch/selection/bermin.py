@@ -1,167 +1,137 @@
-"""BERMIN's estimate of each candidate's Bellman error ‖Q - TQ‖², in two parts.
+"""BERMIN's score for each candidate's Bellman error ‖Q - TQ‖².
 
 A regression Q̃ of the backup T̂Q gives e = ‖Q - Q̃‖². A regression that shrinks would hide error,
-so b̄ ≈ ‖Q̃ - TQ‖² is added: the regression's squared error less the noise in T̂Q (Remark 5).
+so b̄, an estimate of the error that it missed, is added (Remark 5).
 """
 
-import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from ..data.ranges import ReturnRange
 from ..data.splits import assign_folds, row_blocks
-from .determinism import predictable_rows, reward_noise
-from .nearby_rows import NearbyRows
+from .choice import Scores
+from .complexity import PaperConstants, delta_schedule
+from .noise import Estimate, deviations, remove_noise
 from .regression.automatic import Automatic
-from .regression.base import BoundedRegressor, Regressor, column_means, column_squares, totals
+from .regression.base import BoundedRegressor, Regressor
+from .regression.columns import mean_squares
 from .sample import BellmanSample
 
-FINE_SHARE = 1 / 3
+Penalty = Literal["uniform", "ordered", "paper"]
+
 MOST_TRAINING_WEIGHT = 0.75
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """The parts of k scores.
+class Bermin:
+    """The method, with the options of `select` that shape a score."""
 
-    Attributes:
-        distances: (k,) e.
-        regression_errors: (k,) b̄.
-        influence: (m, k) terms of the m scored rows. Their mean varies from one data set to the
-            next as the score does.
-        blocks: (m,) the block of each of those rows.
-        regressor: The regressor that was used.
-        deterministic: Whether the dynamics looked deterministic.
-        unresolved: The share of the inputs' variation that neighbours do not have in common.
-    """
-
-    distances: Tensor
-    regression_errors: Tensor
-    influence: Tensor
-    blocks: Tensor
     regressor: Regressor
-    deterministic: bool = False
-    unresolved: float = 0.0
+    penalty: Penalty
+    slack: float
+    folds: int | None
+    declared: ReturnRange | None
+    forgetting_time: float
+    delta: float
+    seed: int
 
-    def deviations(self) -> Tensor:
-        """(blocks, k) each block's centred share of the scores, for cluster-robust errors."""
-        sums, counts = totals(self.influence, self.blocks, int(self.blocks.max()) + 1)
-        blocks = int((counts > 0).sum())
-        centred = sums - counts[:, None] * (sums.sum(0) / counts.sum())
-        return centred * (math.sqrt(blocks / max(blocks - 1, 1)) / counts.sum())
+    def scores(
+        self, places: list[int], sample: BellmanSample, training: BellmanSample | None = None
+    ) -> Scores:
+        """Score the candidates that stood at these places in the user's list."""
+        positions, paper = sample.codes.new_tensor(places) + 1, self.penalty == "paper"
+        deltas = delta_schedule(self.delta, positions)
+        found, regressor, rows = self._as_printed(sample, deltas) if paper else self._fit(sample)
+        total, intervals = self._total(found), found.intervals
+        ends = total + (found.ends - found.errors)
+        parts = {"distance": found.distances, "regression_error": found.errors - found.distances}
+        if training is not None:
+            # Training rows are many, and show rare states, but they flatter a candidate that fitted
+            # their noise. So they may lower a score by at most a standard error.
+            again, share = self._fit(training)[0], len(training.data) / (len(training.data) + rows)
+            shift = min(share, MOST_TRAINING_WEIGHT) * (self._total(again) - total)
+            shift = shift.maximum(-torch.cat([found.deviations, again.deviations]).norm(dim=0))
+            total, parts["training_shift"] = total + shift, shift
+            widened = intervals + torch.stack([shift.clamp_max(0), shift.clamp_min(0)], dim=1)
+            intervals = widened.clamp_min(0)
+        spread = found.deviations / (1 - self.slack) ** 2
 
+        declared = self.declared
+        limits = (declared.low, declared.high) if declared else sample.values.T.aminmax()
+        largest = max(abs(float(end)) for end in limits)
+        constants = PaperConstants(largest, rows, self.slack or 0.5, self.forgetting_time)
+        uniform = self.penalty == "uniform"
+        printed = constants.penalties(positions * 0 + len(places) if uniform else positions)
+        margins = -torch.special.ndtri(deltas) * spread.norm(dim=0)
+        parts["penalty"] = printed if paper else 0 * margins if uniform else margins
+        bound = constants.oracle_bound(
+            found.errors, parts["regression_error"], printed, delta=self.delta
+        )
+        details = {"regressor": str(regressor), "oracle_bound": bound}
+        details |= {"deterministic": found.deterministic, "unresolved": found.unresolved}
+        parts["td_error"] = sample.td_errors
+        return Scores(
+            total + parts["penalty"], parts, spread, ends + parts["penalty"], intervals, details
+        )
 
-def estimate(
-    sample: BellmanSample,
-    regressor: Regressor,
-    *,
-    slack: float = 0.0,
-    folds: int | None = None,
-    backups: bool = False,
-    seed: int = 0,
-) -> Estimate:
-    """Estimate both parts on all the rows.
+    def _total(self, found: Estimate) -> Tensor:
+        """e/(1 - a)² + b̄."""
+        return found.errors + (1 / (1 - self.slack) ** 2 - 1) * found.distances
 
-    Args:
-        sample: The candidates' values and TD residuals.
-        regressor: The regression method.
-        slack: a, for the influence of e/(1 - a)².
-        folds: Cross-fit over this many folds. By default 5, and none for a steady regressor.
-        backups: Regress T̂Q as the paper does, instead of T̂Q - Q.
-        seed: Fixes the folds and the regressor's draws.
-    """
-    covariates, blocks = sample.covariates(raw=regressor.raw), row_blocks(sample.data)
-    targets = sample.backups if backups else sample.residuals
-    assigned = assign_folds(blocks, folds or 5, seed=seed)
-    if isinstance(regressor, Automatic):
-        regressor = regressor.choose(covariates, targets, assigned, seed=seed)
-    if regressor.steady and folds is None:
-        fits = regressor.fitted(covariates, targets, seed=seed)
-    else:
-        fits = regressor.cross_fit(covariates, targets, assigned, seed=seed)
-        fits = fits.clamp(*targets.aminmax(dim=0))  # no wild extrapolation to a held-out row
-    fits = _checked(fits, targets, regressor)
-    if backups:
-        fits = fits - sample.values
-    misses, nearby = sample.residuals - fits, NearbyRows.find(sample, blocks, seed=seed)
-    # E[miss · a nearby row's miss] is the part of the squared miss that is not noise.
-    terms = nearby.mean(misses)
-    if not sample.coordinates.complete:
-        terms += nearby.distant_mean(misses, assigned)
-    terms, exact = terms.mul_(misses), predictable_rows(sample, seed=seed)
-    distances, unresolved = column_squares(fits) / len(fits), nearby.unresolved()
-    if exact is None:
-        # A fit that shrinks leaves a cross term, 2·fit·miss. Where the fit followed noise, close
-        # neighbours take that back; with unrelated ones, half the term does.
-        missed = column_means(terms) + (2 - unresolved) * column_means(fits * misses)
-        terms.mul_(2.0 * (missed > 0)).addcmul_(fits, misses, value=2)
-        missed = missed.clamp_min(0)
-        # Neighbours that differ a little overlook fine error, so some of the rest is counted, up
-        # to half as much as was found. Unrelated ones give nothing to go by.
-        found = distances + missed
-        fine = FINE_SHARE * unresolved * (1 - unresolved) * (sample.td_errors - found)
-        missed += fine.clamp_min(0).minimum(found / 2)
-    else:
-        # A predictable row's miss is all error, but for reward noise, which all candidates share.
-        # With the cross term, e + b̄ is the TD error where every row is predictable. Rare jumps
-        # pull the fit away from the other rows, and that offset is no error.
-        offset = exact.double() @ misses / exact.sum().clamp_min(1) - column_means(misses)
-        surprises, share = terms[~exact], float(exact.double().mean())
-        torch.sub(misses, offset, out=terms).square_()[~exact] = surprises
-        missed = column_means(terms.addcmul_(fits, misses, value=2)) - share * sample.draw_noise
-        noise = min(share * reward_noise(sample), max(float(missed.min()), 0))
-        missed = (missed - noise).maximum(-distances)
-    influence = terms.addcmul_(fits, fits, value=1 / (1 - slack) ** 2)
-    return Estimate(distances, missed, influence, blocks, regressor, exact is not None, unresolved)
+    def _fit(self, sample: BellmanSample) -> tuple[Estimate, Regressor, int]:
+        """The estimate from all the rows, the regressor that served, and the number of rows."""
+        regressor, seed, backups = self.regressor, self.seed, self.regressor.learns_values
+        covariates, blocks = sample.covariates(raw=regressor.raw), row_blocks(sample.data)
+        targets = sample.backups if backups else sample.residuals
+        folds = assign_folds(blocks, self.folds or 5, seed=seed)
+        if isinstance(regressor, Automatic):
+            regressor = regressor.choose(covariates, targets, folds, seed=seed)
 
+        def regress(rows: Tensor | slice) -> Tensor:
+            known, wanted = covariates[rows], targets[rows]
+            if regressor.steady and self.folds is None:
+                fits = regressor.fit(known, wanted, seed=seed)(known)
+            else:
+                fits = regressor.cross_fit(known, wanted, folds[rows], seed=seed)
+                fits = fits.clamp(*wanted.aminmax(dim=0))  # no wild extrapolation to held-out rows
+            fits = _checked(fits, wanted, regressor)
+            return fits - sample.values[rows] if backups else fits
 
-def training_shift(held: Tensor, errors: Tensor, trained: Tensor, share: float) -> Tensor:
-    """(k,) what to add to held-out scores, given the scores on the candidates' training rows.
+        found = remove_noise(sample, regress, blocks, delta=self.delta, seed=seed)
+        return found, regressor, len(blocks)
 
-    Training rows are many, and show rare states, but they flatter a candidate that fitted their
-    noise. So the two scores are averaged, and the average may lie below the held-out score by at
-    most its standard error. As the held-out rows grow, flattery thus loses all effect.
+    def _as_printed(self, sample: BellmanSample, deltas: Tensor) -> tuple[Estimate, Regressor, int]:
+        """Lines 1 to 4 of Algorithm 1: regress on half of the episodes, and measure on the rest.
 
-    Args:
-        held, trained: (k,) the scores on each part of the data.
-        errors: (k,) standard errors of their differences.
-        share: The training rows' share of all rows.
-    """
-    return (min(share, MOST_TRAINING_WEIGHT) * (trained - held)).maximum(-errors)
-
-
-def estimate_as_printed(
-    sample: BellmanSample,
-    regressor: Regressor,
-    deltas: Tensor,
-    *,
-    slack: float,
-    seed: int = 0,
-) -> Estimate:
-    """Lines 1 to 4 of Algorithm 1: regress on one half of the episodes, and measure on the other.
-
-    A `BoundedRegressor` gives its own b̄_k, at level `deltas[k]`. For any other, b̄ is Remark 5's
-    difference of two held-out errors, the second from the default regressor on T̂Q - Q.
-    """
-    blocks = row_blocks(sample.data)
-    held = assign_folds(blocks, 2, seed=seed) == 1
-    covariates = sample.covariates(raw=regressor.raw)
-    first, second, residuals = covariates[~held], covariates[held], sample.residuals[held]
-    targets = sample.backups[~held]
-    if isinstance(regressor, BoundedRegressor):
-        predict, bounds = regressor.fit_with_bounds(first, targets, deltas, seed=seed)
-    else:
-        predict, bounds = regressor.fit(first, targets, seed=seed), None
-    fits = _checked(predict(second), residuals, regressor) - sample.values[held]
-    influence = fits.square() / (1 - slack) ** 2
-    if bounds is None:
-        usual = sample.covariates()
-        reference = Automatic().fit(usual[~held], sample.residuals[~held], seed=seed)(usual[held])
-        excess = (residuals - fits).square() - (residuals - reference).square()
-        bounds = column_means(excess).clamp_min(0)
-        influence += excess * (bounds > 0)
-    return Estimate(column_means(fits.square()), bounds, influence, blocks[held], regressor)
+        A `BoundedRegressor` gives its own b̄_k, at level `deltas[k]`. For any other, b̄ is Remark 5's
+        difference of two held-out errors, the second from the default regressor on T̂Q - Q.
+        """
+        regressor, seed, blocks = self.regressor, self.seed, row_blocks(sample.data)
+        held = assign_folds(blocks, 2, seed=seed) == 1
+        covariates, residuals = sample.covariates(raw=regressor.raw), sample.residuals[held]
+        first = covariates[~held], sample.backups[~held]
+        if isinstance(regressor, BoundedRegressor):
+            predict, bounds = regressor.fit_with_bounds(*first, deltas, seed=seed)
+        else:
+            predict, bounds = regressor.fit(*first, seed=seed), None
+        fits = _checked(predict(covariates[held]), residuals, regressor) - sample.values[held]
+        terms, distances = fits.square(), mean_squares(fits)
+        if bounds is None:
+            usual = sample.covariates()
+            reference = Automatic().fit(usual[~held], sample.residuals[~held], seed=seed)
+            excess = (residuals - fits).square() - (residuals - reference(usual[held])).square()
+            bounds = excess.mean(0).clamp_min(0)
+            terms += (1 - self.slack) ** 2 * excess * (bounds > 0)
+        spread, unknown = (
+            deviations(terms, blocks[held]),
+            terms.new_full((len(bounds), 2), torch.nan),
+        )
+        errors = distances + bounds
+        found = Estimate(distances, errors, spread, errors.expand(2, -1), unknown)
+        return found, regressor, len(fits)
 
 
 def _checked(fits: Tensor, like: Tensor, regressor: Regressor) -> Tensor:

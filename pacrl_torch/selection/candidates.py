@@ -1,7 +1,7 @@
 """Calling candidates and policies, in whichever form they come."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from ..data.checks import check_actions
 from ..data.transitions import Transitions
 from ..features.base import call_on
+from ..features.network import evaluating
+from ..features.numbers import row_keys
 
 # A callable or module; a (Q(s), Q(s')) pair of (n, actions) arrays; a (states, actions) table; or
 # a (Q-function, policy) pair.
@@ -18,39 +20,44 @@ Candidate = Any
 # A callable or module, or its output at the next observations.
 Policy = Any
 
-BATCH_ROWS = 8192  # batches are even, so none is a lone row, which NumPy would take for a scalar
+CHUNK_ENTRIES = 2**17  # of wide observations, that are held as floats at one time
+BATCH_ROWS, BATCH_ENTRIES = 2**14, 2**23  # a batch holds one to two times as many
 
 
-def chain_ends(data: Transitions) -> Tensor:
-    """The rows whose next observation is not the following row's observation, and the first."""
-    apart = (data.next_observations[:-1] != data.observations[1:]).reshape(len(data) - 1, -1)
-    ends = torch.cat([apart.any(1), apart.new_ones(1)])
-    ends[0] = True  # so that there is never a lone row
-    return ends.nonzero()[:, 0]
+class States:
+    """The distinct states of some transitions, so that a candidate is called once on each.
 
-
-def action_values(
-    candidate: Candidate, data: Transitions, ends: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Q at the observations and at the next observations, each (n, actions).
-
-    A state that is in both is evaluated once. Pass `chain_ends(data)` to share it between calls.
+    Attributes:
+        distinct: The observations, of which there are at least two.
+        current, following: (n,) the place among them of each row's observation, and of its next.
     """
-    if not callable(candidate) and is_pair(candidate):
-        current, following = (as_array(part).to(data.rewards.device) for part in candidate)
-    else:
-        ends = chain_ends(data) if ends is None else ends
-        current = call(candidate, data.observations)
-        following = current.roll(-1, 0)
-        following[ends] = call(candidate, data.next_observations[ends])
-    if current.ndim == following.ndim == 1:
-        current, following = current[:, None], following[:, None]
-    if current.ndim != 2 or len(current) != len(data) or following.shape != current.shape:
-        raise ValueError(
-            f"it gave shapes {tuple(current.shape)} and {tuple(following.shape)}, "
-            f"not ({len(data)}, actions)"
-        )
-    return current, following
+
+    def __init__(self, data: Transitions) -> None:
+        count, parts = len(data), (data.observations, data.next_observations)
+        size = max(CHUNK_ENTRIES // parts[0][0].numel(), 1)
+        keys = [row_keys(rows.reshape(len(rows), -1)) for x in parts for rows in x.split(size)]
+        hashes, places = torch.cat(keys).unique(return_inverse=True)
+        rows = torch.arange(2 * count, device=places.device)
+        rows = rows.new_zeros(max(len(hashes), 2)).scatter_(0, places, rows)
+        self.distinct = parts[0][rows % count]
+        self.distinct[rows >= count] = parts[1][rows[rows >= count] - count]
+        self.current, self.following = places.split(count)
+
+    def values(self, q: Candidate) -> tuple[Tensor, Tensor, Tensor]:
+        """(m, actions) values, and their (n,) rows for the observations and for the next ones."""
+        count, rows = len(self.current), (self.current, self.following)
+        if precomputed(q):
+            parts = [as_array(part).to(self.current.device) for part in q]
+            if parts[0].shape != parts[1].shape or parts[0].shape[:1] != (count,):
+                shapes = " and ".join(str(tuple(part.shape)) for part in parts)
+                raise ValueError(f"it gave shapes {shapes}, not ({count}, actions)")
+            table = torch.cat(parts)
+            rows = torch.arange(2 * count, device=table.device).split(count)
+        else:
+            table = call(q, self.distinct)
+        if table.ndim > 2:
+            raise ValueError(f"it gave shape {tuple(table.shape)}, not (states, actions)")
+        return table.reshape(len(table), -1), *rows
 
 
 def call(function: Any, observations: Tensor, actions: Tensor | None = None) -> Tensor:
@@ -61,7 +68,9 @@ def call(function: Any, observations: Tensor, actions: Tensor | None = None) -> 
     """
     if not callable(function):
         return _look_up(as_array(function).to(observations.device), observations)
-    outputs, count = [], max(len(observations) // BATCH_ROWS, 1)
+    # Batches are even, so none is a lone row, which NumPy would take for a scalar.
+    size = max(min(BATCH_ENTRIES // observations.shape[1:].numel(), BATCH_ROWS), 2)
+    outputs, count = [], max(len(observations) // size, 1)
     with torch.no_grad(), evaluation_mode(function):
         for k, batch in enumerate(observations.tensor_split(count)):
             taken = None if actions is None else actions.tensor_split(count)[k]
@@ -84,6 +93,11 @@ class _AtActions(torch.nn.Module):
     def forward(self, observations: Tensor) -> Any:
         like = next(self.parameters(), self.actions)
         return self.critic(observations, self.actions.to(like, copy=True))
+
+
+def evaluation_mode(function: Any) -> AbstractContextManager[None]:
+    """Turn off dropout and the like for a while, if this is a module."""
+    return evaluating(function) if isinstance(function, torch.nn.Module) else nullcontext()
 
 
 def with_policy(candidate: Candidate) -> bool:
@@ -127,9 +141,9 @@ def as_array(values: Any) -> Tensor:
     return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
-def is_pair(candidate: Any) -> bool:
-    """Whether precomputed values are (Q(s), Q(s')) and not a table."""
-    return len(candidate) == 2 and (isinstance(candidate, tuple) or np.ndim(candidate[0]) == 2)
+def precomputed(q: Candidate) -> bool:
+    """Whether this is a pair (Q(s), Q(s')), and neither a function nor a table."""
+    return not callable(q) and len(q) == 2 and (isinstance(q, tuple) or np.ndim(q[0]) == 2)
 
 
 def _look_up(table: Tensor, observations: Tensor) -> Tensor:
@@ -139,17 +153,3 @@ def _look_up(table: Tensor, observations: Tensor) -> Tensor:
     if states.max() >= len(table):
         raise ValueError(f"its table has {len(table)} rows but a state is {int(states.max())}")
     return table[states[:, 0].long()]
-
-
-@contextmanager
-def evaluation_mode(function: Any) -> Iterator[None]:
-    """Turn off a module's dropout and the like for a while."""
-    modules = function.modules() if isinstance(function, torch.nn.Module) else ()
-    training = [module for module in modules if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .candidates import Candidate
@@ -12,6 +14,40 @@ SHOWN_ROWS = 20
 SEE_ALSO = (
     "This ranks by Bellman error, not by return. To choose what to deploy, use select_policy."
 )
+
+
+class Scores(NamedTuple):
+    """What a selector says of k distinct candidates, for a `Choice`.
+
+    Attributes:
+        deviations: (groups, k). The norm of a column is a score's sampling error, and the norm of
+            the difference of two is that of their gap.
+        ends: (2, k) the scores if their bias is as low, and as high, as seems possible.
+        details: Further fields of the choice.
+    """
+
+    total: Tensor
+    parts: dict[str, Tensor]
+    deviations: Tensor
+    ends: Tensor
+    intervals: Tensor
+    details: dict[str, Any]
+
+    @property
+    def standard_errors(self) -> Tensor:
+        """(k,) sampling errors, widened so that two of them also reach either end."""
+        return self.deviations.norm(dim=0).hypot((self.ends - self.total).abs().amax(0) / 2)
+
+    def against(self, best: int, delta: float) -> tuple[Tensor, Tensor]:
+        """(k,) the sampling error of each gap to the best score, and whether the gap may be 0.
+
+        It may unless it is significant at both ends too. Those ignore the training rows, which
+        may flatter the best.
+        """
+        errors = (self.deviations - self.deviations[:, best, None]).norm(dim=0)
+        views = torch.cat([self.total[None], self.ends])
+        quantile = -NormalDist().inv_cdf(delta / 2)
+        return errors, (views - views[:, best, None]).amin(0) <= quantile * errors.nan_to_num()
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,8 +65,10 @@ class Choice:
         parts: For BERMIN, "distance" e, "regression_error" b̄, "penalty" and, given training rows,
             "training_shift". The score is e/(1 - a)² plus the others. For every selector, the
             mean squared "td_error".
-        standard_errors: Of each score, with episodes as the units, widened in proportion to
-            `unresolved`. NaN for a rival selector.
+        intervals: (k, 2) ends that hold each Bellman error about 1 - `delta` of the time. They
+            allow for chance, and for error that is too fine for these rows to show. NaN for a
+            rival selector, and for `penalty="paper"`.
+        standard_errors: Of each score, allowing for both. NaN for a rival selector.
         gap_errors: Of each score's difference from the pick's. Candidates share the data's noise,
             so these are often far smaller.
         tied: The candidates that cannot be told from the pick at level `delta`; the pick is first.
@@ -41,6 +79,7 @@ class Choice:
         unresolved: How unlike a row is to the rows that BERMIN compared it with, from 0 for
             equal states to 1 for unrelated ones. Near 1, error can pass for noise.
         oracle_bound: Theorem 2's right-hand side, with estimates for its unknown errors.
+        delta: The level of the intervals and the ties.
     """
 
     index: int
@@ -48,6 +87,7 @@ class Choice:
     names: list[str]
     scores: Tensor
     parts: dict[str, Tensor]
+    intervals: Tensor
     standard_errors: Tensor
     gap_errors: Tensor
     tied: list[int]
@@ -57,6 +97,7 @@ class Choice:
     deterministic: bool = False
     unresolved: float = 0.0
     oracle_bound: float | None = None
+    delta: float = 0.05
 
     @property
     def name(self) -> str:
@@ -99,10 +140,13 @@ class Choice:
         }  # fmt: skip
         width = max(len(self.names[k]) for k in usable[:SHOWN_ROWS])
         method = self.selector + (f" with {self.regressor}" if self.regressor else "")
-        score, error = self.scores[self.index], self.standard_errors[self.index]
-        figure = f"a score of {score:.3g}"
-        if self.selector == "bermin":
-            figure = f"an estimated Bellman error of {score:.3g} ± {error:.2g}"
+        figure, (low, high) = (
+            f"a score of {self.scores[self.index]:.3g}",
+            self.intervals[self.index],
+        )
+        if high.isfinite():
+            figure += f" and a Bellman error of {low:.3g} to {high:.3g}"
+            figure += f" (approximate {100 * (1 - self.delta):g}% interval)"
         lines = [f"Picked {self.name}, of {len(self.names)}, with {figure}."]
         if len(self.tied) > 1:
             others = [self.names[k] for k in self.tied[1:4]]
@@ -120,11 +164,6 @@ class Choice:
         if len(usable) > SHOWN_ROWS:
             lines.append(f"    and {len(usable) - SHOWN_ROWS} more")
         lines += [f"Left out {self.names[k]}: {why}." for k, why in self.failures.items()]
-        if self.unresolved > 0.25 and not self.deterministic:
-            lines.append(
-                "Few logged states are close together, so error is hard to tell from noise. Each "
-                "td_error is an upper limit, and the standard errors are widened toward it."
-            )
         lines += [
             "Assumes:",
             "  - no candidate was trained on the rows that rank them",
@@ -135,5 +174,6 @@ class Choice:
         return "\n".join(lines)
 
     def _columns(self) -> dict[str, list[float]]:
-        errors = {"standard_error": self.standard_errors, "gap_error": self.gap_errors}
-        return {k: v.tolist() for k, v in ({"score": self.scores} | errors | self.parts).items()}
+        columns = {"score": self.scores, "low": self.intervals[:, 0], "high": self.intervals[:, 1]}
+        columns |= {"standard_error": self.standard_errors, "gap_error": self.gap_errors}
+        return {key: column.tolist() for key, column in (columns | self.parts).items()}

@@ -2,18 +2,18 @@
 
 Distances between wide observations are mostly noise. So each column is weighted by how much it
 says about the candidates' values and residuals, and the weighted columns are cut to their
-principal axes. Nothing is thrown away: `remainder` holds what those axes leave out.
+principal axes.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from scipy.special import chdtri
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from .regression.base import leading_axes, principal_axes, standardiser
+from ..features.scaling import centre_and_spread, standardiser
+from .regression.columns import leading_axes, principal_axes
 
 MOST_AXES = 64
 UNTURNED = 8  # this few columns are their own axes, which keeps a grid a grid
@@ -26,27 +26,24 @@ class Coordinates:
     """A linear map from d columns to m axes, the widest first.
 
     Attributes:
-        centre, scale: (d,) what standardises the columns. A constant one has a scale of 0.
+        centre, spread: (d,) what standardises the columns.
+        varying: (d,) whether each is not constant.
         relevance: (d,) from 0, for a column that seems not to matter, to 1.
         axes: (d, m) from the standardised columns to the axes.
-        examples: The standardised rows that all this was fitted to.
     """
 
     centre: Tensor
-    scale: Tensor
+    spread: Tensor
+    varying: Tensor
     relevance: Tensor
     axes: Tensor
-    examples: Tensor
 
     @classmethod
     def fit(cls, examples: Tensor, targets: list[Tensor]) -> "Coordinates":
         """Fit to (n, d) float64 rows, and to groups of (n, k) quantities that depend on them."""
-        centre = examples[0] + (examples - examples[0]).mean(0)  # exact where a column is constant
-        examples = examples - centre
-        spread = examples.square().mean(0).sqrt()
-        varying = spread > 1e-15 * centre.abs()
-        scale = torch.where(varying, 1 / spread, 0.0)
-        examples = examples.mul_(scale).float()
+        centre, spread = centre_and_spread(examples)
+        examples = (examples - centre).div_(spread).float()
+        varying = examples.amax(0) - examples.amin(0) > 1
         relevance = _relevance(examples, targets, int(varying.sum()))
         # The test misses some columns that matter, so those that fail it share one full weight.
         floor = 1 / (varying.sum() - relevance.sum()).clamp_min(1)
@@ -57,7 +54,7 @@ class Coordinates:
             axes = one_hot(order, len(weights)).T * weights[:, None]
         else:
             axes = leading_axes(examples * weights, MOST_AXES) * weights[:, None]
-        return cls(centre, scale, relevance, axes.double(), examples)
+        return cls(centre, spread, varying, relevance, axes.double())
 
     def __call__(self, rows: Tensor) -> Tensor:
         """(n, m) the coordinates of (n, d) rows."""
@@ -65,25 +62,12 @@ class Coordinates:
 
     def standardise(self, rows: Tensor) -> Tensor:
         """(n, d) the columns, with mean 0 and variance 1."""
-        return (rows - self.centre).mul_(self.scale)
+        return (rows - self.centre).div_(self.spread)
 
     @property
     def complete(self) -> bool:
         """Whether the axes leave nothing out."""
-        return self.axes.shape[1] < MOST_AXES or int(self.scale.count_nonzero()) == MOST_AXES
-
-    def remainder(self, rows: Tensor, coordinates: Tensor) -> Tensor:
-        """(n, d) float32: the part of these rows that their coordinates do not predict."""
-        loadings, damping = self._remainder_map
-        columns = self.standardise(rows).float()
-        return columns.addmm_(coordinates.float(), loadings, alpha=-1).mul_(damping)
-
-    @cached_property
-    def _remainder_map(self) -> tuple[Tensor, Tensor]:
-        """The regression of columns on axes, and factors that keep rare indicators small."""
-        points = self.examples @ self.axes.float()  # its columns are orthogonal
-        loadings = (points / points.square().sum(0)).T @ self.examples
-        return loadings, (8 / (self.examples.amax(0) - self.examples.amin(0))).clamp_max(1)
+        return self.axes.shape[1] < MOST_AXES or int(self.varying.sum()) == MOST_AXES
 
 
 def _relevance(columns: Tensor, targets: list[Tensor], tested: int) -> Tensor:

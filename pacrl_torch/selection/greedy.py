@@ -10,7 +10,8 @@ from torch import Tensor
 from ..data.checks import as_numbers
 from ..data.transitions import Transitions
 from ..features.base import evaluation_copy
-from .candidates import Candidate, action_values, call, is_pair
+from ..features.scaling import standardiser
+from .candidates import Candidate, States, call, precomputed
 
 
 def greedy(
@@ -38,7 +39,7 @@ def greedy(
         return BestOf(evaluation_copy(q), as_numbers(actions, "actions"))
     if callable(q):
         return Greedy(evaluation_copy(q))
-    if not is_pair(q):
+    if not precomputed(q):
         return Greedy(torch.as_tensor(q).detach().clone())
     if data is None:
         raise ValueError(
@@ -46,7 +47,7 @@ def greedy(
             "data=data), or the Q-function itself."
         )
     states = torch.cat([data.observations, data.next_observations])
-    return Greedy(_at_nearest(states, torch.cat(action_values(q, data))))
+    return Greedy(_at_nearest(states, States(data).values(q)[0]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,17 +88,12 @@ class BestOf:
     critic: Callable[[Tensor, Tensor], Any]
     actions: Tensor
 
-    @torch.no_grad()
     def __call__(self, observations: Any) -> Tensor:
         states = as_numbers(observations, "observations")
         options = self.actions.to(states.device)
-        weights = self.critic.parameters() if isinstance(self.critic, torch.nn.Module) else ()
-        like, columns = next(iter(weights), states), []
-        for action in options:
-            pair = states, action.expand(len(states), *action.shape)
-            given = (x.to(like, copy=True) if like.is_floating_point() else x.clone() for x in pair)
-            columns.append(torch.as_tensor(self.critic(*given)).reshape(len(states)))
-        return options[_best(torch.stack(columns, 1)).to(states.device)]
+        given = options.to(states) if states.is_floating_point() else options
+        columns = [call(self.critic, states, a.expand(len(states), *a.shape)) for a in given]
+        return options[_best(torch.stack(columns, 1).reshape(len(states), -1))]
 
 
 def _best(values: Tensor) -> Tensor:
@@ -111,11 +107,11 @@ def _at_nearest(states: Tensor, values: Tensor) -> Callable[[Tensor], Tensor]:
     from scipy.spatial import KDTree  # slow to import
 
     points = states.reshape(len(states), -1).double().cpu()
-    spread = points.std(0, correction=0).clamp(min=1e-300)
-    tree = KDTree((points - points[0]) / spread)
+    standardise = standardiser(points)
+    tree = KDTree(standardise(points))
 
     def function(observations: Tensor) -> Tensor:
         given = observations.reshape(len(observations), -1).double().cpu()
-        return values[tree.query(((given - points[0]) / spread).clamp(-1e6, 1e6))[1]]
+        return values[tree.query(standardise(given).clamp(-1e6, 1e6))[1]]
 
     return function

@@ -10,10 +10,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..data.transitions import Transitions
+from ..features.numbers import row_keys
 from ..models.policy import TargetPolicy
 from .candidates import logged_actions
-from .regression.base import Covariates, principal_axes, rows_by_code, totals
-from .regression.cells import cell_keys
+from .regression.columns import principal_axes, rows_by_code, totals
 from .sample import as_vectors, state_offset
 
 NEIGHBOURS = 5
@@ -35,7 +35,7 @@ class LearntModel:
             logged_actions(self.data),
         )
         self._project = principal_axes(states, 8)
-        self._keys, cells = cell_keys(Covariates(states, actions)).unique(return_inverse=True)
+        self._keys, cells = (row_keys(states) + actions).unique(return_inverse=True)
         sums, counts = totals(self._project(states), cells, len(self._keys))
         shares = (1 / counts[cells]).numpy()
         self._mean_by_cell = csr_array((shares, (cells.numpy(), np.arange(len(data)))))
@@ -67,7 +67,7 @@ class LearntModel:
             members, tree = self._trees[action]
             ranks = list(range(1, min(NEIGHBOURS, len(members)) + 1))
             cells = members[tree.query(self._project(states[rows]).numpy(), k=ranks)[1]]
-            keys = cell_keys(Covariates(states[rows], torch.full_like(rows, action)))
+            keys = row_keys(states[rows]) + action
             own = torch.searchsorted(self._keys, keys).clamp_max(len(self._keys) - 1)
             cells = torch.where((self._keys[own] == keys)[:, None], own[:, None], cells)
             weights = (shares[rows] / len(ranks)).repeat_interleave(len(ranks))

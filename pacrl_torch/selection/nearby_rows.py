@@ -1,64 +1,59 @@
 """Pair each row with rows of other episodes that have the same action and a nearby state.
 
-The noise in two such rows is independent, so the product of their regression residuals measures
-what the regression missed. Sorting along a space-filling curve finds them without a search.
+The noise in two such rows is independent, so what their residuals have in common is error.
+Sorting along a space-filling curve finds them without a search.
 """
 
-from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
 
-from .regression.base import column_squares, rows_by_code, standardiser
-from .sample import BellmanSample
+from ..features.scaling import standardiser
+from .regression.columns import rows_by_code
+from .sample import EXAMPLE_ROWS, BellmanSample
 
 REACH = 4  # rows considered on each side, in the order of the curve
-AXES = 8
-KEY_BITS = 56
+AXES, KEY_BITS = 8, 48  # of the curve
 PROBE_ROWS = 1024
+FOLDS = 5
 
 
-@dataclass(frozen=True)
 class NearbyRows:
-    """Each row's neighbours outside its own block. Where its very state recurs, only those count.
+    """Each row's neighbours outside its own block.
 
     Attributes:
         rows: (n, 2·REACH) row numbers.
-        weights: The same shape. They sum to 1, or to 0 for a row that has no neighbour.
+        distances: The same shape: squared, and 0 only where the very state recurs.
+        weights: The same shape, falling as one over the distance. They sum to 1, or to 0 for a
+            row that has no neighbour.
     """
 
-    sample: BellmanSample
-    rows: Tensor
-    weights: Tensor
-
-    @classmethod
-    def find(cls, sample: BellmanSample, blocks: Tensor, *, seed: int = 0) -> "NearbyRows":
-        """Sort the rows by action and along the curve, with equal states side by side."""
-        count, device = len(blocks), blocks.device
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(seed)).to(device)
-        for keys in (sample.cells, _curve(sample.points[:, :AXES]), sample.codes):
+    def __init__(self, sample: BellmanSample, blocks: Tensor) -> None:
+        self.sample, self.blocks, order = sample, blocks, sample.shuffled
+        cells, codes = sample.cells[0], sample.codes
+        for keys in (cells, _curve(sample.points[:, :AXES]) + (codes << KEY_BITS)):
             order = order[keys[order].argsort(stable=True)]
+        around = torch.stack([order.roll(k) for k in range(-REACH, REACH + 1) if k], dim=1)
+        self.rows = torch.empty_like(around).index_copy_(0, order, around)
+        self.distances = (self.gaps(sample.points) + 1e-10) * self.differences(cells).bool()
+        allowed = self.differences(blocks).bool() & ~self.differences(codes).bool()
+        weights = allowed * (self.distances + 1e-20).rsqrt_()
+        self.weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
 
-        def around(column: Tensor, fill: int) -> Tensor:
-            padded = torch.nn.functional.pad(column, (REACH, REACH), value=fill)
-            return torch.stack([padded[i : i + count] for i in range(2 * REACH + 1) if i != REACH])
+    def differences(self, column: Tensor) -> Tensor:
+        """Each neighbour's entry in an (n,) column, less the row's own."""
+        return column.index_select(0, self.rows.flatten()).view_as(self.rows).sub_(column[:, None])
 
-        def shared(column: Tensor) -> Tensor:
-            column = column[order]
-            return around(column, -1) == column
+    def gaps(self, points: Tensor) -> Tensor:
+        """The float32 squared distances between these (n, m) points of neighbours."""
+        columns = points.T.float().contiguous()
+        return reduce(Tensor.add_, (self.differences(column).square_() for column in columns))
 
-        allowed = shared(sample.codes) & ~shared(blocks)
-        twins = allowed & shared(sample.cells)
-        weights = (twins | (allowed & ~twins.any(0))).float()
-        weights /= weights.sum(0).clamp_min(1)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(count, device=device))
-        return cls(sample, around(order, 0).T[places].contiguous(), weights.T[places].contiguous())
-
-    def mean(self, columns: Tensor) -> Tensor:
-        """The mean of (n, k) columns over each row's neighbours."""
-        return torch.nn.functional.embedding_bag(
-            self.rows, columns.float(), per_sample_weights=self.weights, mode="sum"
-        ).double()
+    def sums(self, columns: Tensor, weights: Tensor) -> Tensor:
+        """Weighted sums of (n, k) float32 columns over each row's neighbours."""
+        return embedding_bag(self.rows, columns, per_sample_weights=weights, mode="sum")
 
     def unresolved(self) -> float:
         """How unlike its neighbours a row is: 0 for equal states, and 1 for unrelated ones.
@@ -66,60 +61,61 @@ class NearbyRows:
         It is the larger of that share of the relevant columns' variance, and of a typical
         candidate's. The second shows when states that look close are not, as with mere labels.
         """
-        sample, (rows, others, paired) = self.sample, self._pairs()
+        sample, (rows, others) = self.sample, self._pairs()
         coordinates, values = sample.coordinates, sample.values
-        gaps = column_squares((sample.inputs(rows) - sample.inputs(others)) * coordinates.scale)
+        gaps = ((sample.inputs(rows) - sample.inputs(others)) / coordinates.spread).square_().sum(0)
         # Where no column clearly matters, any may.
         weights = coordinates.relevance.maximum(1 - coordinates.relevance.max())
-        by_state = (gaps * weights).sum() / weights[coordinates.scale > 0].sum().clamp_min(1e-30)
+        by_state = (gaps * weights).sum() / weights[coordinates.varying].sum().clamp_min(1e-30)
         standardise = standardiser(values[rows])
-        by_value = column_squares(standardise(values[rows]) - standardise(values[others])).median()
-        return min(float(by_state.maximum(by_value)) / (2 * len(rows)) + 1 - paired, 1.0)
+        by_value = (standardise(values[rows]) - standardise(values[others])).square_().sum(0)
+        alone = (rows == others).sum()
+        return min(float(by_state.maximum(by_value.median()) / 2 + alone) / len(rows), 1.0)
 
-    def distant_mean(self, columns: Tensor, folds: Tensor) -> Tensor:
-        """(n, k) what `mean` lacks of any linear dependence on the coordinates' remainder.
+    def faint_error(self, columns: Tensor) -> Tensor:
+        """(n, k) what neighbours lack of any linear dependence on what the coordinates leave out.
 
         Thousands of faint columns can together hold much error. Two rows' product then grows
         with the inner product K of their remainders, and its slope on K is estimated from all
         pairs in different folds (Haseman and Elston's regression). The slope is carried from the
         K of a row with its neighbour to that of a row with itself.
         """
-        sample, (rows, others, _) = self.sample, self._pairs()
+        sample, folds, (rows, others) = self.sample, self.blocks % FOLDS, self._pairs()
+        points, examples = sample.points.float(), sample.examples(EXAMPLE_ROWS)
+
+        def standard(some: Tensor) -> Tensor:
+            return sample.coordinates.standardise(sample.inputs(some)).float()
+
+        known, axes = standard(examples), points[examples]  # the axes are orthogonal on these
+        loadings = (axes / axes.square().sum(0)).T @ known
+        damping = (8 / (known.amax(0) - known.amin(0))).clamp_max(1)  # of rare indicators
 
         def remainder(some: Tensor) -> Tensor:
-            return sample.coordinates.remainder(sample.inputs(some), sample.points[some])
+            return standard(some).addmm_(points[some], loadings, alpha=-1).mul_(damping)
 
-        probe = remainder(rows)
+        probe, codes = remainder(rows), sample.codes[rows]
         inner = probe @ probe.T
-        pairs = (folds[rows, None] != folds[rows]) & (
-            sample.codes[rows, None] == sample.codes[rows]
-        )
+        pairs = (folds[rows, None] != folds[rows]) & (codes[:, None] == codes)
         least = inner.diagonal().mean().square() / probe.shape[1]  # that of independent columns
         spread = inner[pairs].square().mean().nan_to_num().maximum(least).clamp_min(1e-30)
         gain = (probe - remainder(others)).square().sum(1).mean() / 2 / spread
 
-        sizes = columns.abs().amax(0).clamp_min(1e-300)
-        units, means = (columns / sizes).float(), torch.zeros_like(columns)
+        found = torch.zeros_like(columns)
         for action in rows_by_code(sample.codes).values():
             parts = [action[part] for part in rows_by_code(folds[action]).values()]
             chunks = [part.split(sample.chunk_rows) for part in parts]
-            sums = torch.stack([
-                torch.stack([remainder(some).T @ units[some] for some in part]).sum(0)
-                for part in chunks
-            ])  # fmt: skip
+            sums = [sum(remainder(some).T @ columns[some] for some in part) for part in chunks]
             for part, own, pieces in zip(parts, sums, chunks, strict=True):
-                slopes = (sums.sum(0) - own) / max(len(action) - len(part), 1)
-                for some in pieces:
-                    means[some] = (remainder(some) @ slopes).double()
-        return means.mul_(gain * sizes)
+                slopes = gain * (sum(sums) - own) / max(len(action) - len(part), 1)
+                found[part] = torch.cat([remainder(some) @ slopes for some in pieces])
+        return found
 
-    def _pairs(self) -> tuple[Tensor, Tensor, float]:
-        """Some rows, a neighbour of each or else the row itself, and the share that have one."""
+    def _pairs(self) -> tuple[Tensor, Tensor]:
+        """Some rows, and for each a neighbour drawn by its weight, or else the row itself."""
         rows = self.sample.examples(PROBE_ROWS)
-        slots = (torch.arange(len(rows))[:, None] + torch.arange(2 * REACH)) % (2 * REACH) + 1
-        largest, slot = (self.weights[rows] * slots.to(self.weights)).max(1)
-        paired = largest > 0
-        return rows, self.rows[rows, slot].where(paired, rows), float(paired.double().mean())
+        odds = pad(self.weights[rows].cpu(), (0, 1), value=1e-20)
+        slots = odds.multinomial(1, generator=torch.Generator().manual_seed(0)).to(rows)
+        return rows, torch.cat([self.rows[rows], rows[:, None]], dim=1).gather(1, slots)[:, 0]
 
 
 def _curve(points: Tensor) -> Tensor:
@@ -127,10 +123,9 @@ def _curve(points: Tensor) -> Tensor:
 
     The origin goes to 1/3 = 0.0101…, far from every cut, so that narrow axes make no early cuts.
     """
-    axes = points.shape[1]
+    axes, squashed = points.shape[1], (points / (2 + points.abs()) + 1) / 3
     if axes == 1:
-        return points[:, 0]
-    squashed = (points / (2 + points.abs()) + 1) / 3
+        return (squashed[:, 0] * 2**KEY_BITS).long()
     bits = min(KEY_BITS // axes, 14)
     levels = torch.arange(2**bits, device=points.device)
     spread = sum((((levels >> bit) & 1) << (bit * axes) for bit in range(bits)), 0 * levels)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.checks import check_at_least, check_count
 from ..features.base import evaluation_copy
-from .candidates import Candidate, Policy, as_array, call, is_pair, with_policy
+from .candidates import Candidate, Policy, as_array, call, precomputed, with_policy
 
 MAX_CANDIDATES = 1000
 
@@ -100,7 +100,7 @@ def truncated(candidate: Candidate, low: float, high: float) -> Candidate:
             return call(candidate, *map(as_array, observations_and_actions)).clamp(low, high)
 
         return function
-    if is_pair(candidate):
+    if precomputed(candidate):
         return tuple(as_array(part).clamp(low, high) for part in candidate)
     return as_array(candidate).clamp(low, high)
 

@@ -1,7 +1,6 @@
 """Regressors that are reinforcement learners run with γ = 0."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from ..data.transitions import Transitions
 from ..evaluation.evaluate import evaluate
 from .candidates import Candidate, call
 from .regression.base import BoundedRegressor, Covariates, Predictor, Regressor
-from .regression.designs import RandomFourier, ValueRidge
+from .regression.ridge import RandomFourier, ValueRidge
 
 
 class LearnerRegressor(Regressor):
@@ -21,13 +20,15 @@ class LearnerRegressor(Regressor):
             flat float64 vectors. For example, `partial(fitted_q_iteration, features=features)`.
     """
 
+    learns_values = True
+
     def __init__(self, learn: Callable[..., Candidate]) -> None:
         if not callable(learn):
             raise ValueError("learn must be a function that takes data and gamma=.")
         self.learn = learn
 
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
-        states, actions = covariates.observations, covariates.action_codes()
+        states, actions = covariates.observations, covariates.actions
         functions = [
             self.learn(_one_step_episodes(states.clone(), y.clone(), actions.clone()), gamma=0.0)
             for y in targets.T
@@ -56,15 +57,19 @@ class PosteriorRegressor(BoundedRegressor):
     ) -> tuple[Predictor, Tensor]:
         ridge = RandomFourier(size=32) if covariates.values is None else ValueRidge()
         design = ridge.design(covariates, seed)
-        rows, results = design(covariates), []
-        for target, delta in zip(targets.T, deltas.tolist(), strict=True):
-            data, ends = _one_step_episodes(rows, target, None), torch.stack(target.aminmax())
-            options: dict[str, Any] = {
-                "return_range": ends.tolist(),
-                "delta": delta,
-                "claims": ["value_error"],
-            }
-            results.append(evaluate(data, torch.nn.Identity(), gamma=0.0, seed=seed, **options))
+        rows = design(covariates)
+        results = [
+            evaluate(
+                _one_step_episodes(rows, target, None),
+                torch.nn.Identity(),
+                gamma=0.0,
+                return_range=(float(target.min()), float(target.max())),
+                delta=delta,
+                claims=["value_error"],
+                seed=seed,
+            )
+            for target, delta in zip(targets.T, deltas.tolist(), strict=True)
+        ]
 
         def predict(new: Covariates) -> Tensor:
             rows = design(new)
@@ -78,6 +83,7 @@ class OneForEachCandidate(Regressor):
 
     def __init__(self, regressors: Sequence[Regressor]) -> None:
         self.regressors, self.raw = regressors, any(each.raw for each in regressors)
+        self.learns_values = any(each.learns_values for each in regressors)
 
     def __str__(self) -> str:
         return "one regressor for each candidate"

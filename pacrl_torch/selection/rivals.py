@@ -4,16 +4,47 @@ With q = Q(s, a), the backup y = r + γV(s') and d = q - y, each prefers its low
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .regression.base import Regressor, column_squares
-from .regression.designs import RandomFourier
+from ..data.splits import assign_folds, row_blocks
+from .choice import Scores
+from .regression.automatic import Automatic
+from .regression.base import Regressor
 from .regression.neighbours import NearestNeighbours
+from .regression.ridge import RandomFourier
 from .sample import BellmanSample
 
 BVFT_WIDTHS = (1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
+
+
+def rival_scores(
+    name: str,
+    sample: BellmanSample,
+    training: BellmanSample | None = None,
+    *,
+    regressor: Regressor,
+    folds: int,
+    seed: int,
+) -> Scores:
+    """The scores of the selector of this name, which have no intervals or standard errors."""
+    if name == "sbv":
+        held = sample
+        if training is None:
+            rows = assign_folds(row_blocks(sample.data), folds, seed=seed) == 0
+            held, training = sample[rows], sample[~rows]
+        pool = regressor.pool if isinstance(regressor, Automatic) else [regressor]
+        total = sbv(replace(held, reference=training), training, pool, seed=seed)
+    else:
+        total = {"td_error": td_error, "bvft": bvft, "lstd_tournament": lstd_tournament}[name](
+            sample
+        )
+    unknown = total.new_full((2, len(total)), torch.nan)
+    return Scores(
+        total, {"td_error": sample.td_errors}, unknown, total.expand(2, -1), unknown.T, {}
+    )
 
 
 def td_error(sample: BellmanSample) -> Tensor:
@@ -39,8 +70,8 @@ def sbv(
             part.covariates(values=False, raw=regressor.raw) for part in (training, sample)
         )
         fits = regressor.fit(known, training.backups, seed=seed)(new)
-        errors.append(column_squares(fits - backups))
-        scores.append(column_squares(fits - sample.values) / len(fits))
+        errors.append((fits - backups).square_().sum(0))
+        scores.append((fits - sample.values).square_().mean(0))
     return torch.stack(scores).gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 

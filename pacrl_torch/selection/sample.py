@@ -7,14 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..data.hashing import hash_ids
 from ..data.transitions import Transitions
 from ..features.numbers import as_floats, row_keys, whole_offset
-from .backups import Column
-from .candidates import has_continuous_actions, logged_actions
+from .backups import BellmanOperator, Column
+from .candidates import CHUNK_ENTRIES, States, has_continuous_actions, logged_actions
 from .coordinates import Coordinates
-from .regression.base import CHUNK_ROWS, Covariates, column_squares
+from .regression.base import Covariates
+from .regression.columns import mean_squares
 
-CHUNK_ENTRIES = 2**19  # of wide observations, that are held as floats at one time
 EXAMPLE_ROWS, EXAMPLE_ENTRIES = 4096, 2**23
 
 
@@ -29,6 +30,7 @@ class BellmanSample:
         values: (n, k) Q(s, a).
         residuals: (n, k) T̂Q - Q.
         draw_noise: (k,) as in `Column`.
+        states: The data's, if they are at hand.
         reference: The sample whose `coordinates` this one shares, if any.
     """
 
@@ -36,18 +38,15 @@ class BellmanSample:
     values: Tensor
     residuals: Tensor
     draw_noise: Tensor | float = 0.0
+    states: States | None = None
     reference: "BellmanSample | None" = None
 
     @classmethod
-    def of(cls, data: Transitions, columns: Sequence[Column]) -> "BellmanSample":
-        """Lay the columns side by side, a cache's worth of rows at a time."""
+    def of(cls, operator: BellmanOperator, columns: Sequence[Column]) -> "BellmanSample":
+        """Lay the operator's columns side by side. Each stays in one piece of memory."""
         values, residuals, _, noise = zip(*columns, strict=True)
-        matrices = [data.rewards.new_empty(len(data), len(columns)) for _ in range(2)]
-        for matrix, vectors in zip(matrices, (values, residuals), strict=True):
-            pieces = zip(*(vector.split(CHUNK_ROWS) for vector in vectors), strict=True)
-            for rows, piece in zip(matrix.split(CHUNK_ROWS), pieces, strict=True):
-                torch.stack(piece, dim=1, out=rows)
-        return cls(data, matrices[0], matrices[1], data.rewards.new_tensor(noise))
+        matrices = torch.stack(values).T, torch.stack(residuals).T
+        return cls(operator.data, *matrices, values[0].new_tensor(noise), operator.states)
 
     def __getitem__(self, rows: Tensor) -> "BellmanSample":
         return BellmanSample(
@@ -62,7 +61,7 @@ class BellmanSample:
     @cached_property
     def td_errors(self) -> Tensor:
         """(k,) the mean squared residual: the Bellman error plus the variance of the backup."""
-        return column_squares(self.residuals) / len(self.residuals)
+        return mean_squares(self.residuals)
 
     @cached_property
     def continuous(self) -> bool:
@@ -100,12 +99,13 @@ class BellmanSample:
         return torch.cat([function(self.inputs(rows, following=following)) for rows in chunks])
 
     def examples(self, most: int) -> Tensor:
-        """At most this many row numbers, at random but always the same; fewer if rows are wide."""
+        """At most this many of the `shuffled` rows; fewer if rows are wide."""
         most = min(most, max(EXAMPLE_ENTRIES // self.data.observations[0].numel(), 512))
-        return self._shuffled[:most]
+        return self.shuffled[:most]
 
     @cached_property
-    def _shuffled(self) -> Tensor:
+    def shuffled(self) -> Tensor:
+        """(n,) the row numbers in a random order, which is always the same."""
         order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(0))
         return order.to(self.values.device)
 
@@ -129,9 +129,12 @@ class BellmanSample:
         return self.map(self.coordinates, following=True)
 
     @cached_property
-    def cells(self) -> Tensor:
-        """(n,) hashes that are equal where the observation and the action are."""
-        return self.map(row_keys) + self.codes
+    def cells(self) -> tuple[Tensor, Tensor]:
+        """(n,) numbers that are equal where the state and action are, and where the outcome is."""
+        data, states = self.data, self.states or States(self.data)
+        actions = self.codes if data.actions is None else data.actions
+        keys = hash_ids(states.current, row_keys(actions.reshape(len(data), -1)))
+        return keys, 2 * states.following + data.terminations
 
     def covariates(self, *, values: bool = True, raw: bool = False) -> Covariates:
         """The `points` or the `raw` inputs, the actions, and the candidates' values."""
@@ -139,16 +142,16 @@ class BellmanSample:
         return Covariates(observations, self.codes, self.values if values else None, not raw)
 
 
-def distinct(columns: Sequence[Column], *, merge: bool = True) -> tuple[list[int], list[int]]:
-    """Columns in an order that depends on their contents alone, without copies if `merge`.
+def distinct(columns: dict[int, Column], *, merge: bool) -> tuple[list[int], dict[int, int]]:
+    """Positions of columns, in an order that their contents decide; without copies if `merge`.
 
     Returns:
-        The positions of those columns, and for each column the place among them of its equal.
+        Those positions, and for each of all the positions the place among them of its equal.
     """
-    keys = [(float(d.square().sum()), float(d.sum()), float(q.sum())) for q, d, *_ in columns]
+    keys = {k: (float(d @ d), float(d.sum()), float(q.sum())) for k, (q, d, *_) in columns.items()}
     kept: list[int] = []
-    places = [0] * len(columns)
-    for k in sorted(range(len(columns)), key=keys.__getitem__):
+    places = {}
+    for k in sorted(columns, key=keys.__getitem__):
         alike = merge and kept and keys[k] == keys[kept[-1]]
         if not (alike and all(map(torch.equal, columns[k][:2], columns[kept[-1]][:2]))):
             kept.append(k)

@@ -3,18 +3,25 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
-from ..data.checks import check_gamma, check_seed
+from ..data.checks import check_at_least, check_count, check_delta, check_gamma, check_seed
 from ..data.ranges import ReturnRange
 from ..data.transitions import Transitions
 from .backups import BellmanOperator, measure
+from .bermin import Bermin, Penalty
 from .candidates import Candidate, Policy
 from .choice import Choice
 from .pool import Pool, truncated
-from .scoring import Penalty, Scorer, Selector, normal_quantile, uses_training
+from .regression.automatic import as_regressor
+from .regressors import OneForEachCandidate
+from .rivals import rival_scores
+from .sample import BellmanSample, distinct
+
+Selector = Literal["bermin", "td_error", "sbv", "bvft", "lstd_tournament"]
 
 FEWEST_ROWS = 10
 
@@ -70,7 +77,7 @@ def select(
         reward_range, return_range: Either one; for `truncate`, and for the paper's B.
         forgetting_time: The paper's τ, for its penalty and `oracle_bound`.
         max_candidates, time_budget: Stop drawing candidates after this many, or these seconds.
-        delta: The level for ties, for "ordered" and for the paper's bounds.
+        delta: The level for intervals and ties, for "ordered" and for the paper's bounds.
         seed: Fixes the splits and the regressor's draws.
 
     Example:
@@ -84,53 +91,68 @@ def select(
     drawn, policy = pool.paired(policy)
     penalty = penalty or ("ordered" if pool.budgeted and selector == "bermin" else "uniform")
     slack = (0.5 if penalty == "paper" else 0.0) if slack is None else slack
-    declared = ReturnRange.declare(gamma, reward_range, return_range)
-    scorer = Scorer(
-        selector, regressor, penalty, slack, folds, declared, forgetting_time, delta, seed
+    _check_method(selector, regressor, penalty, slack, folds)
+    forgetting_time, delta = (
+        check_at_least(forgetting_time, 1, "forgetting_time"),
+        check_delta(delta),
     )
-    if declared is not None:
+    listed = isinstance(regressor, list | tuple)
+    regressors = list(map(as_regressor, regressor if listed else [regressor]))
+    if declared := ReturnRange.declare(gamma, reward_range, return_range):
         declared.check(data.rewards, data.file_rows)
     elif truncate:
         raise ValueError("truncate needs a range to hold values in: pass reward_range.")
     limits = (declared.low, declared.high) if declared and truncate else None
-    parts = [data] if training is None else [data, _check_training(training, data, scorer, policy)]
+    parts = [data]
+    if training is not None:
+        parts.append(_check_training(training, data, uses_training(selector, penalty), policy))
 
     operators = [BellmanOperator(part, gamma=gamma, policy=policy, limits=limits) for part in parts]
     columns, failures = measure(drawn, operators)
     for position, why in failures.items():
         warnings.warn(f"select left out {pool.names[position]}: {why}.", stacklevel=2)
-    if scorer.listed and len(regressor) != len(pool.drawn):
-        raise ValueError(f"regressor lists {len(regressor)} for {len(pool.drawn)} candidates.")
-    scores, usable = scorer.score(parts, columns), list(columns)
+    if listed and len(regressors) != len(pool.drawn):
+        raise ValueError(f"regressor lists {len(regressors)} for {len(pool.drawn)} candidates.")
+    # Each distinct function is scored once, in an order that the user's list cannot change.
+    merge = penalty == "uniform" and not listed
+    kept, places = distinct({k: each[0] for k, each in columns.items()}, merge=merge)
+    samples = [BellmanSample.of(x, [columns[k][i] for k in kept]) for i, x in enumerate(operators)]
+    del columns
+    method = OneForEachCandidate([regressors[k] for k in kept]) if listed else regressors[0]
+    if selector == "bermin":
+        bermin = Bermin(method, penalty, slack, folds, declared, forgetting_time, delta, seed)
+        scores = bermin.scores(kept, *samples)
+    else:
+        scores = rival_scores(selector, *samples, regressor=method, folds=folds or 5, seed=seed)
 
-    order = scores.precedence.argsort(stable=True)
-    order = order[scores.total[order].argsort(stable=True)]
-    best = int(order[0])
-    gap_errors = (scores.deviations - scores.deviations[:, best, None]).norm(dim=0)
-    margins = normal_quantile(gap_errors.new_tensor(delta / 2)) * gap_errors.nan_to_num()
-    # Training rows may flatter the pick, so they cannot be what sets another candidate aside.
-    held = scores.total - scores.parts.get("training_shift", 0.0)
-    close = (scores.total - scores.total[best]).minimum(held - held[best]) <= margins
-
-    def spread(values: Tensor, fill: float = math.nan) -> Tensor:
-        every = values.new_full((len(pool.drawn),), fill)
-        every[usable] = values
+    def by_position(values: Tensor, fill: float = math.nan) -> Tensor:
+        every = values.new_full((len(pool.drawn), *values.shape[1:]), fill)
+        every[list(places)] = values[list(places.values())]
         return every
 
-    winner = pool.drawn[usable[best]]
+    totals = scores.total.tolist()
+    best, *others = sorted(places, key=lambda k: (totals[places[k]], places[k], k))
+    gap_errors, close = scores.against(places[best], delta)
     return Choice(
-        index=usable[best],
-        candidate=winner if limits is None else truncated(winner, *limits),
+        index=best,
+        candidate=pool.drawn[best] if limits is None else truncated(pool.drawn[best], *limits),
         names=pool.names,
-        scores=spread(scores.total, math.inf),
-        parts={name: spread(part) for name, part in scores.parts.items()},
-        standard_errors=spread(scores.deviations.norm(dim=0)),
-        gap_errors=spread(gap_errors),
-        tied=[usable[k] for k in order[close[order]].tolist()],
+        scores=by_position(scores.total, math.inf),
+        parts={name: by_position(part) for name, part in scores.parts.items()},
+        intervals=by_position(scores.intervals),
+        standard_errors=by_position(scores.standard_errors),
+        gap_errors=by_position(gap_errors),
+        tied=[best, *(k for k in others if close[places[k]])],
         failures=failures,
         selector=selector,
+        delta=delta,
         **scores.details,
     )
+
+
+def uses_training(selector: Selector, penalty: Penalty) -> bool:
+    """Whether the candidates' training rows can serve this method."""
+    return selector == "sbv" or (selector == "bermin" and penalty != "paper")
 
 
 def check_data(data: object, name: str = "data") -> Transitions:
@@ -142,22 +164,32 @@ def check_data(data: object, name: str = "data") -> Transitions:
     return data
 
 
+def _check_method(
+    selector: Selector, regressor: Any, penalty: Penalty, slack: float, folds: int | None
+) -> None:
+    for name, value, kind in (("selector", selector, Selector), ("penalty", penalty, Penalty)):
+        if value not in get_args(kind):
+            raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(get_args(kind))}.")
+    if not 0 <= slack < 1 or (penalty == "paper" and slack == 0):
+        raise ValueError(f"slack is {slack!r}. Pass 0 ≤ a < 1, and a > 0 for 'paper'.")
+    if folds is not None and (check_count(folds, "folds") < 2 or penalty == "paper"):
+        raise ValueError("folds must be at least 2. Leave it out with penalty='paper'.")
+    if selector != "bermin" and (penalty != "uniform" or slack):
+        raise ValueError("penalty and slack belong to BERMIN. Leave them out for a rival.")
+    if selector not in ("bermin", "sbv") and regressor is not None:
+        raise ValueError(f"{selector} uses no regressor. Leave regressor out.")
+
+
 def _check_training(
-    training: Transitions, data: Transitions, scorer: Scorer, policy: Policy | None
+    training: Transitions, data: Transitions, used: bool, policy: Policy | None
 ) -> Transitions:
-    shapes = [
-        (
-            tuple(part.observations.shape[1:]),
-            None if part.actions is None else part.actions[0].numel(),
-        )
-        for part in (check_data(training, "training"), data)
-    ]
-    if shapes[0] != shapes[1]:
+    def shapes(part: Transitions) -> tuple[torch.Size, int]:
+        return part.observations.shape[1:], 0 if part.actions is None else part.actions[0].numel()
+
+    if shapes(check_data(training, "training")) != shapes(data):
         raise ValueError("training has other observations or actions than data. Load them alike.")
-    if not uses_training(scorer.selector, scorer.penalty):
-        raise ValueError(
-            "Only SBV, and BERMIN without penalty='paper', use training. Leave it out."
-        )
+    if not used:
+        raise ValueError("Only SBV, and BERMIN without penalty='paper', use training. Drop it.")
     if policy is not None and not callable(policy):
         raise ValueError("With training, policy must be a function of the observations.")
     return training.to(data.rewards.device)

@@ -5,12 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pacrl_torch.selection.regression.automatic import Automatic, Staged, as_regressor
-from pacrl_torch.selection.regression.base import Covariates, Regressor
-from pacrl_torch.selection.regression.designs import RandomFourier, ValueRidge
+from pacrl_torch.selection.regression.base import Covariates
 from pacrl_torch.selection.regression.estimator import Estimator
 from pacrl_torch.selection.regression.mlp import MLP
 from pacrl_torch.selection.regression.neighbours import NearestNeighbours
-from pacrl_torch.selection.regression.ridge import Ridge, RidgeMoments
+from pacrl_torch.selection.regression.ridge import RandomFourier, Ridge, ValueRidge, ridge_weights
 from pacrl_torch.selection.regression.trees import Trees
 from pacrl_torch.selection.regressors import PosteriorRegressor
 
@@ -89,7 +88,7 @@ def test_ridge_solves_the_normal_equations(rows, columns, penalty):
     generator = np.random.default_rng(rows)
     x, y = generator.normal(size=(rows, columns)), generator.normal(size=(rows, 2))
     expected = np.linalg.solve(x.T @ x + penalty * np.eye(columns), x.T @ y)
-    found = RidgeMoments.of(torch.from_numpy(x), torch.from_numpy(y)).solve(penalty)
+    found = ridge_weights(torch.from_numpy(x), torch.from_numpy(y), penalty)
     np.testing.assert_allclose(found, expected, atol=1e-8)
 
 
@@ -97,27 +96,17 @@ def test_each_target_gets_its_own_penalty():
     generator = np.random.default_rng(0)
     x = torch.from_numpy(generator.normal(size=(200, 40)))
     targets = torch.stack([x.sum(1), torch.from_numpy(generator.normal(size=200))], dim=1)
-    weights = RidgeMoments.of(x, targets).solve()
+    weights = ridge_weights(x, targets)
     assert (weights[:, 0] - 1).abs().max() < 1e-4
     assert weights[:, 1].norm() < 0.3 * torch.linalg.lstsq(x, targets).solution[:, 1].norm()
-
-
-def test_shortcuts_agree_with_the_plain_fit():
-    covariates, targets, _ = planted(5000)
-    staged, folds = Staged(ValueRidge(), RandomFourier(size=8)), torch.arange(5000) % 3
-    plain = staged.fit(covariates, targets)(covariates)
-    assert torch.allclose(staged.fitted(covariates, targets), plain)
-    ridge = Ridge(penalty=1e-9)
-    plain = Regressor.cross_fit(ridge, covariates, targets, folds)
-    assert torch.allclose(ridge.cross_fit(covariates, targets, folds), plain)
 
 
 def test_neighbours_give_cell_means_where_states_recur():
     generator = np.random.default_rng(0)
     states, table = generator.integers(30, size=900), generator.normal(size=30)
     targets = table[states] + generator.normal(0, 0.1, 900)
-    covariates = Covariates(torch.from_numpy(states[:, None]).double())
-    fits = NearestNeighbours().fitted(covariates, torch.from_numpy(targets[:, None]))
+    covariates = Covariates(torch.from_numpy(states[:, None]).double(), torch.zeros(900).long())
+    fits = NearestNeighbours().fit(covariates, torch.from_numpy(targets[:, None]))(covariates)
     np.testing.assert_allclose(
         fits[:, 0], (np.bincount(states, targets) / np.bincount(states))[states]
     )
@@ -141,7 +130,12 @@ def test_automatic_leaves_the_simplest_only_for_a_clear_gain():
         (lambda: MLP(steps=0), "steps"),
         (lambda: Automatic([]), "pool"),
         (lambda: as_regressor(LeastSquares), "instance"),
-        (lambda: ValueRidge().fit(Covariates(torch.ones(3, 1)), torch.ones(3, 1)), "values"),
+        (
+            lambda: ValueRidge().fit(
+                Covariates(torch.ones(3, 1), torch.zeros(3).long()), torch.ones(3, 1)
+            ),
+            "values",
+        ),
     ],
 )
 def test_bad_settings_are_named(make, message):

@@ -11,7 +11,8 @@ from pacrl_torch.selection.sample import BellmanSample
 def sample(world):
     tables = [world.tables[0], world.tables[2], world.tables[3], 1e5 * world.tables[0]]
     data = world.data[:300]
-    return BellmanSample.of(data, list(map(BellmanOperator(data, gamma=0.9), tables)))
+    operator = BellmanOperator(data, gamma=0.9)
+    return BellmanSample.of(operator, list(map(operator, tables)))
 
 
 def test_td_error(world, sample):

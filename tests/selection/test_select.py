@@ -96,6 +96,19 @@ def test_reward_noise_is_not_error_under_deterministic_dynamics():
     assert choice.scores.tolist() == pytest.approx([0, 0.04], abs=0.005)
 
 
+def test_a_jump_in_the_reward_is_not_taken_for_its_noise():
+    states = np.random.default_rng(0).uniform(-1, 1, (2000, 2))
+    rewards = 1.0 * (states.sum(1) > 0)
+    data = pacrl.Transitions(
+        observations=states,
+        next_observations=0.9 * states,
+        rewards=rewards,
+        episode_ids=range(2000),
+    )
+    choice = select([(rewards + 0.1, 0 * rewards)], data)
+    assert choice.deterministic and choice.scores[0] == pytest.approx(0.01, rel=1e-3)
+
+
 def test_terminations_stop_the_backup_and_truncations_do_not():
     rows = {"observations": [0] * 12, "next_observations": [0] * 12, "rewards": [1.0] * 12}
     tables = [[1.0], [10.0]]
@@ -305,7 +318,7 @@ def test_more_actions_than_rows(options):
     assert choice.index == 0 and choice.scores.isfinite().all()
 
 
-def test_a_state_that_two_rows_share_is_evaluated_once(world):
+def test_each_distinct_state_is_evaluated_once(world):
     seen = []
 
     def candidate(states):
@@ -313,7 +326,7 @@ def test_a_state_that_two_rows_share_is_evaluated_once(world):
         return world.tables[0][states[:, 0]]
 
     select([candidate], world.data)
-    assert sum(seen) <= len(world.data) + 400 + 1
+    assert seen == [12]
 
 
 def test_the_summary_leads_with_the_pick_and_names_the_call_for_deployment(world):

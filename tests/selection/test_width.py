@@ -9,11 +9,11 @@ from studies.selection.width import KINDS, score_of_zero, wide_logs
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_score_finds_the_error_or_its_standard_error_owns_up(kind):
-    score, error = score_of_zero(wide_logs(kind, 513, 2000, seed=100))
-    assert abs(score - 1) < 2.5 * error
+def test_the_score_finds_the_error_or_its_interval_owns_up(kind):
+    score, low, high = score_of_zero(wide_logs(kind, 513, 2000, seed=100))
+    assert low < 1 < high
     assert kind == "squared norm" or abs(score - 1) < 0.25  # no sample of this size shows that one
-    assert kind in ("squared norm", "sum of all columns") or error < 0.25
+    assert kind in ("squared norm", "sum of all columns") or high - low < 1.5
 
 
 def test_constant_columns_change_nothing():

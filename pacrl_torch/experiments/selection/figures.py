@@ -18,9 +18,10 @@ def error_figure(choice: Choice, truth: Tensor | None) -> Figure:
     axes = figure.subplots()
     ceiling = 1000 * choice.scores[choice.scores.isfinite()].median().abs()  # hides the diverged
     order = [k for k in choice.ranking if choice.scores[k] <= ceiling]
-    scores, errors = choice.scores.cpu()[order], choice.standard_errors.cpu()[order].nan_to_num()
+    scores, (lows, highs) = choice.scores.cpu()[order], choice.intervals.cpu()[order].T
     across = torch.arange(1, len(order) + 1) if truth is None else truth[order]
-    axes.errorbar(across, scores, errors, fmt="o", markersize=4, label="score ± standard error")
+    axes.vlines(across, lows, highs, alpha=0.5)
+    axes.plot(across, scores, "o", markersize=4, label="score, with any interval")
     axes.plot(across, choice.parts["td_error"].cpu()[order], "x", color="grey", label="TD error")
     axes.plot(across[0], scores[0], "o", fillstyle="none", markersize=12, color="C3", label="pick")
     if scores.min() > 0:
@@ -28,6 +29,9 @@ def error_figure(choice: Choice, truth: Tensor | None) -> Figure:
     if truth is not None:
         axes.plot(across.sort()[0], across.sort()[0], color="black", linewidth=0.5, label="equal")
         axes.set_xscale("log" if across.min() > 0 else "linear")
+    for axis in (axes.xaxis, axes.yaxis):  # powers of ten would load a slow typesetter
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
     axes.set(xlabel="rank" if truth is None else "true Bellman error", ylabel="estimate")
     axes.legend()
     return figure

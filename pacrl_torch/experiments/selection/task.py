@@ -14,13 +14,13 @@ from ...domains.base import Domain
 from ...domains.logs import Declared
 from ...io.saving import save
 from ...selection.bases import feature_ladder
+from ...selection.bermin import Penalty
 from ...selection.candidates import has_continuous_actions
 from ...selection.choice import SEE_ALSO
 from ...selection.greedy import greedy
 from ...selection.policies import select_policy
 from ...selection.q_functions import LinearQ
-from ...selection.scoring import Penalty, Selector, uses_training
-from ...selection.select import FEWEST_ROWS, check_data, select
+from ...selection.select import FEWEST_ROWS, Selector, check_data, select, uses_training
 from ..board import Board
 from ..config import build
 from ..problem import build_domain, build_features, declarations, load_data
@@ -122,7 +122,7 @@ def run(
 def _log_ranking(board: Board, record: dict[str, Any]) -> dict[str, float | None]:
     """Log each candidate against its rank by Bellman error, and return the final figures."""
     for rank, entry in enumerate(record["ranking"], start=1):
-        keys = ("index", "score", "standard_error", "td_error", "true_error")
+        keys = ("index", "score", "low", "high", "standard_error", "td_error", "true_error")
         board.scalars({f"ranking/{key}": entry.get(key) for key in keys}, step=rank)
     return {"final/score": record["ranking"][0]["score"], "final/regret": record.get("regret")}
 

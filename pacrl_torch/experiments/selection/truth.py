@@ -12,8 +12,6 @@ from ...domains.finite import FiniteMDP
 from ...models.policy import TargetPolicy
 from ...selection.candidates import Candidate, Policy, call, logged_actions, state_values
 
-NEXT_STATES = 16
-
 
 def true_bellman_errors(
     candidates: Sequence[Candidate],
@@ -21,11 +19,12 @@ def true_bellman_errors(
     probe: Transitions,
     *,
     policy: Policy | None = None,
+    draws: int = 16,
     seed: int = 0,
 ) -> Tensor:
     """‖Q - TQ‖² of each candidate, over the states and actions of `probe`.
 
-    T is exact in a finite or deterministic domain. Elsewhere each row draws `NEXT_STATES`
+    T is exact in a finite or deterministic domain. Elsewhere each row has `draws`
     successors, and the variance of their mean is subtracted, which leaves no bias.
     """
     actions = logged_actions(probe)
@@ -40,7 +39,7 @@ def true_bellman_errors(
         gaps = [q.numpy() - domain.backup(best(q, domain.states).numpy()) for q in tables]
         cells = domain.index(probe.observations), actions.numpy()
         return torch.tensor(np.array([np.mean(gap[cells] ** 2) for gap in gaps]))
-    draws = 1 if domain.true_value_rollouts == 1 else NEXT_STATES
+    draws = 1 if domain.true_value_rollouts == 1 else draws
     step = domain.step(
         probe.observations.numpy().repeat(draws, axis=0),
         actions.numpy().repeat(draws),

@@ -1,16 +1,14 @@
 """Regressors made of others: one after another, or the best on held-out error."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, column_means
-from .designs import RandomFourier, ValueRidge
+from .base import Covariates, Predictor, Regressor
 from .estimator import Estimator
-from .ridge import Ridge
+from .ridge import RandomFourier, Ridge, ValueRidge
 
 
 def as_regressor(regressor: Any) -> Regressor:
@@ -36,16 +34,12 @@ class Staged(Regressor):
         fine = self.second.fit(covariates, targets - coarse(covariates), seed=seed)
         return lambda new: coarse(new) + fine(new)
 
-    def remove_fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Tensor:
-        misses = self.first.remove_fit(covariates, targets, seed=seed)
-        return self.second.remove_fit(covariates, misses, seed=seed)
-
 
 class Automatic(Regressor):
     """The member of a pool with the least held-out error.
 
-    A later member must win by two standard errors. One member serves all targets: their errors
-    of estimation then move together, and cancel when candidates are compared.
+    A later member must win by two standard errors, and by 1%. One member serves all targets:
+    their errors of estimation then move together, and cancel when candidates are compared.
 
     Args:
         pool: Regressors or scikit-learn-style estimators, simplest first. By default: ridge on
@@ -73,14 +67,14 @@ class Automatic(Regressor):
             return pool[0]
         training, test, truth = (covariates[kept], targets[kept]), covariates[held], targets[held]
         low, high = targets[rows].aminmax(dim=0)
-        fits = _predict_all(pool, *training, test, seed)
+        fits = (member.fit(*training, seed=seed)(test) for member in pool)
         errors = [(fit.clamp(low, high) - truth).square_() for fit in fits]
         # No target counts for more because of its scale.
-        weights = 1 / column_means(errors[0]).clamp_min(1e-300)
+        weights = 1 / errors[0].mean(0).clamp_min(1e-300)
         best = 0
         for index, error in enumerate(errors):
-            gains = (errors[best] - error) @ weights
-            if gains.mean() > 2 * gains.std(correction=0) / len(gains) ** 0.5:
+            gains = (errors[best] - error) @ weights / len(weights)
+            if gains.mean() > (2 * gains.std(correction=0) / len(gains) ** 0.5).clamp_min(0.01):
                 best = index
         return pool[best]
 
@@ -90,12 +84,6 @@ class Automatic(Regressor):
         chosen = self.choose(covariates, targets, folds, seed=seed)
         return chosen.fit(covariates, targets, seed=seed)
 
-    def cross_fit(
-        self, covariates: Covariates, targets: Tensor, folds: Tensor, *, seed: int = 0
-    ) -> Tensor:
-        chosen = self.choose(covariates, targets, folds, seed=seed)
-        return chosen.cross_fit(covariates, targets, folds, seed=seed)
-
 
 def _fast_pool(covariates: Covariates) -> list[Regressor]:
     waves = RandomFourier(size=48)
@@ -103,25 +91,3 @@ def _fast_pool(covariates: Covariates) -> list[Regressor]:
         return [Ridge(), waves, RandomFourier()]
     values = ValueRidge()
     return [values, Staged(values, Ridge()), Staged(values, waves)]
-
-
-def _predict_all(
-    pool: list[Regressor], covariates: Covariates, targets: Tensor, test: Covariates, seed: int
-) -> Iterator[Tensor]:
-    """Each member's predictions. A first stage that several share is fitted once."""
-
-    @cache
-    def stage(member: Regressor) -> tuple[Predictor, Tensor]:
-        predict = member.fit(covariates, targets, seed=seed)
-        return predict, predict(test)
-
-    @cache
-    def misses(member: Regressor) -> Tensor:
-        return targets - stage(member)[0](covariates)
-
-    for member in pool:
-        if isinstance(member, Staged):
-            fine = member.second.fit(covariates, misses(member.first), seed=seed)
-            yield stage(member.first)[1] + fine(test)
-        else:
-            yield stage(member)[1]

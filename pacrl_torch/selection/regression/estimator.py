@@ -48,8 +48,7 @@ class Estimator(Regressor):
 
         def predict(new: Covariates) -> Tensor:
             table = new.table(actions).cpu().numpy()
-            return torch.as_tensor(np.column_stack([m.predict(table.copy()) for m in models])).to(
-                targets
-            )
+            columns = [model.predict(table.copy()) for model in models]
+            return torch.as_tensor(np.column_stack(columns)).to(targets)
 
         return predict

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, standardiser
+from .base import TableRegressor
 
 
 class Perceptron(torch.nn.Module):
@@ -30,7 +30,7 @@ class Perceptron(torch.nn.Module):
         return inputs
 
 
-class MLP(Regressor):
+class MLP(TableRegressor):
     """Two hidden layers on the observations, actions and candidates' values, trained by Adam.
 
     A fifth of the rows is held back, and the weights that did best on it are kept.
@@ -41,8 +41,6 @@ class MLP(Regressor):
         batch_size: Rows in each step.
         learning_rate: Adam's step size.
     """
-
-    raw = False
 
     def __init__(
         self,
@@ -57,19 +55,8 @@ class MLP(Regressor):
         self.width, self.steps = width, steps
         self.batch_size, self.learning_rate = batch_size, learning_rate
 
-    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
-        actions = covariates.action_count()
-        table = covariates.table(actions)
-        standardise = standardiser(table)
-        mean, spread = targets.mean(0), targets.std(0, correction=0)
-        with torch.enable_grad():
-            network = self._train(
-                standardise(table).float(), standardiser(targets)(targets).float(), seed
-            )
-        network.requires_grad_(False)
-        return lambda new: mean + spread * network(standardise(new.table(actions)).float())
-
-    def _train(self, inputs: Tensor, targets: Tensor, seed: int) -> Perceptron:
+    @torch.enable_grad()
+    def train(self, inputs: Tensor, targets: Tensor, seed: int) -> Perceptron:
         generator = torch.Generator().manual_seed(seed)
         widths = [inputs.shape[1], self.width, self.width, targets.shape[1]]
         network = Perceptron(widths, generator).to(inputs.device)
@@ -89,4 +76,4 @@ class MLP(Regressor):
             if (step % 20 == 0 or step == self.steps) and (now := error(held).item()) < least:
                 least, best = now, {k: v.clone() for k, v in network.state_dict().items()}
         network.load_state_dict(best)
-        return network
+        return network.requires_grad_(False)

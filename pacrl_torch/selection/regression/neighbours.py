@@ -7,8 +7,9 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ...data.checks import check_count
-from .base import Covariates, Predictor, Regressor, rows_by_code, totals
-from .cells import cell_keys
+from ...features.numbers import row_keys
+from .base import Covariates, Predictor, Regressor
+from .columns import rows_by_code, totals
 
 
 class NearestNeighbours(Regressor):
@@ -29,15 +30,15 @@ class NearestNeighbours(Regressor):
 
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
         project = covariates.axes(8)
-        points, keys = project(covariates.observations), cell_keys(covariates)
+        points, keys = project(covariates.observations), row_keys(covariates.observations)
         fits = {
             action: self._fit_action(points[rows], keys[rows], targets[rows])
-            for action, rows in rows_by_code(covariates.action_codes()).items()
+            for action, rows in rows_by_code(covariates.actions).items()
         }
 
         def predict(new: Covariates) -> Tensor:
             predictions = targets.new_zeros(len(new), targets.shape[1])
-            for action, rows in rows_by_code(new.action_codes()).items():
+            for action, rows in rows_by_code(new.actions).items():
                 if action in fits:
                     predictions[rows] = fits[action](project(new.observations[rows]))
             return predictions

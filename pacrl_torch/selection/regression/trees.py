@@ -1,12 +1,13 @@
 """Extremely randomised trees, by scikit-learn."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 
-from .base import Covariates, Predictor, Regressor, standardiser
+from .base import TableRegressor
 
 
-class Trees(Regressor):
+class Trees(TableRegressor):
     """A forest whose splits are the best of a few random ones. It needs the ``trees`` extra.
 
     It splits on observations, actions and the candidates' values. The targets share each tree's
@@ -18,8 +19,6 @@ class Trees(Regressor):
         leaf_size: The fewest rows in a leaf.
         tries: Random splits compared at each node.
     """
-
-    raw = False
 
     def __init__(
         self, *, trees: int = 16, depth: int = 14, leaf_size: int = 10, tries: int = 6
@@ -33,17 +32,8 @@ class Trees(Regressor):
         self.forest, self.tries = ExtraTreesRegressor, tries
         self.options = {"n_estimators": trees, "max_depth": depth, "min_samples_leaf": leaf_size}
 
-    def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
-        actions = covariates.action_count()
-        table, mean, spread = covariates.table(actions), targets.mean(0), targets.std(0, False)
-        standardise = standardiser(table)  # the trees hold their thresholds in float32
-        tries = min(self.tries, table.shape[1])
+    def train(self, inputs: Tensor, targets: Tensor, seed: int) -> Callable[[Tensor], Tensor]:
+        tries = min(self.tries, inputs.shape[1])
         forest = self.forest(max_features=tries, random_state=seed % 2**32, **self.options)
-        outputs = standardiser(targets)(targets).squeeze(1)
-        forest.fit(standardise(table).cpu().numpy(), outputs.cpu().numpy())
-
-        def predict(new: Covariates) -> Tensor:
-            fits = forest.predict(standardise(new.table(actions)).cpu().numpy())
-            return mean + spread * torch.from_numpy(fits).to(targets).reshape(len(new), -1)
-
-        return predict
+        forest.fit(inputs.cpu().numpy(), targets.squeeze(1).cpu().numpy())
+        return lambda x: inputs.new_tensor(forest.predict(x.cpu().numpy())).reshape(len(x), -1)

@@ -6,8 +6,8 @@ import torch
 
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.experiments.selection.pools import QFunction
+from pacrl_torch.features.scaling import standardiser
 from pacrl_torch.selection.candidates import logged_actions
-from pacrl_torch.selection.regression.base import standardiser
 from pacrl_torch.selection.regression.mlp import Perceptron
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from pacrl_torch.data.transitions import Transitions
-from pacrl_torch.domains.finite import FiniteMDP
 from pacrl_torch.experiments.selection.truth import true_bellman_errors
 from pacrl_torch.experiments.tables import markdown_table
 from pacrl_torch.selection.choice import Choice
@@ -31,6 +30,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "LSTD-Tournament": {"selector": "lstd_tournament"},
     "as printed": {"penalty": "paper"},
 }
+OURS = ("BERMIN", "held-out only")
 
 Record = dict[str, Any]
 
@@ -39,9 +39,10 @@ def trial(family: str, seed: int, *, sizes: Sequence[int] = SIZES) -> Record:
     """One problem's true errors and returns, and every method's scores at each size."""
     problem = FAMILIES[family](seed)
     domain, candidates = problem.domain, list(problem.candidates.values())
-    exact = isinstance(domain, FiniteMDP) or domain.true_value_rollouts == 1
-    probe = log(problem.behaviour, 100_000 if exact else 15_000, seed=3 * seed + 2)
-    errors = true_bellman_errors(candidates, domain, probe, policy=problem.policy, seed=seed)
+    probe = log(problem.behaviour, 100_000, seed=3 * seed + 2)
+    errors = true_bellman_errors(
+        candidates, domain, probe, policy=problem.policy, draws=4, seed=seed
+    )
     record: Record = {"errors": errors.tolist(), "runs": []}
     if problem.policy is None:
         record["returns"] = [greedy_return(q, domain, seed=seed) for q in candidates]
@@ -53,9 +54,8 @@ def trial(family: str, seed: int, *, sizes: Sequence[int] = SIZES) -> Record:
                 "size": size,
                 "picks": {name: choice.index for name, choice in choices.items()},
                 "scores": {name: choice.scores.tolist() for name, choice in choices.items()},
-                "tied": choices["BERMIN"].tied,
-                "standard_errors": choices["BERMIN"].standard_errors.tolist(),
-                "deterministic": choices["BERMIN"].deterministic,
+                "tied": {name: choices[name].tied for name in OURS},
+                "intervals": {name: choices[name].intervals.tolist() for name in OURS},
             }
         )
     return record
@@ -103,7 +103,7 @@ def report(records: dict[str, list[Record]]) -> str:
         ),
         "Spearman correlation with the true error": _by_family(records, _correlation),
         "Regret in the greedy policy's return, % of the candidates' range": _return_table(controls),
-        "Ties": _ties(records),
+        **{f"Intervals and ties: {name}": _intervals(records, name) for name in OURS},
     }
     return "\n\n".join(f"### {title}\n\n{table}" for title, table in tables.items())
 
@@ -156,20 +156,27 @@ def _return_table(records: dict[str, list[Record]]) -> str:
     return markdown_table(["", *METHODS, "least true error"], rows)
 
 
-def _ties(records: dict[str, list[Record]]) -> str:
+def _intervals(records: dict[str, list[Record]], method: str) -> str:
     rows = []
     for family, trials in records.items():
-        runs = [(np.array(each["errors"]), run) for each in trials for run in each["runs"]]
-        found = np.mean([errors[run["tied"]].min() == errors.min() for errors, run in runs])
-        tied = np.mean([len(run["tied"]) for _, run in runs])
-        picks = [(errors, run["picks"]["BERMIN"], run["scores"]["BERMIN"]) for errors, run in runs]
-        ratio = np.median([scores[pick] / errors[pick] for errors, pick, scores in picks])
-        within = np.mean(
-            [np.abs(run["scores"]["BERMIN"] - errors) <= 2 * np.array(run["standard_errors"])
-             for errors, run in runs]
-        )  # fmt: skip
-        exact = np.mean([run["deterministic"] for _, run in runs])
-        cells = [f"{found:.0%}", f"{tied:.1f}", f"{ratio:.2f}", f"{within:.0%}", f"{exact:.0%}"]
-        rows.append([family, *cells])
-    header = ["", "best is among the tied", "tied", "pick's score / truth", "truth within 2 ±"]
-    return markdown_table([*header, "seen as deterministic"], rows)
+        held, widths, ratios, found, tied = [], [], [], [], []
+        for errors, run in ((np.array(x["errors"]), run) for x in trials for run in x["runs"]):
+            (low, high), ties = np.transpose(run["intervals"][method]), run["tied"][method]
+            held.append(np.mean((low <= errors) & (errors <= high)))
+            widths.append((high - low) / errors)
+            ratios.append(run["scores"][method] / errors)
+            found.append(errors[ties].min() == errors.min())
+            tied.append(len(ties))
+        by_size = (len(trials), len(trials[0]["runs"]), -1)
+        rows.append(
+            [
+                family,
+                f"{np.median(ratios):.2f}",
+                " / ".join(f"{x:.0%}" for x in np.reshape(held, by_size).mean((0, 2))),
+                " / ".join(f"{x:.2f}" for x in np.median(np.reshape(widths, by_size), (0, 2))),
+                f"{np.mean(found):.0%}",
+                " / ".join(f"{x:.0f}" for x in np.reshape(tied, by_size).mean((0, 2))),
+            ]
+        )
+    header = ["", "score / truth", "interval holds", "width / truth", "best is tied", "tied"]
+    return markdown_table(header, rows)

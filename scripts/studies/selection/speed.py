@@ -9,11 +9,10 @@ import numpy as np
 
 from pacrl_torch.experiments.selection.truth import true_bellman_errors
 from pacrl_torch.experiments.tables import markdown_table
-from pacrl_torch.selection.candidates import action_values
-from pacrl_torch.selection.regression.designs import RandomFourier, ValueRidge
+from pacrl_torch.selection.candidates import call
 from pacrl_torch.selection.regression.mlp import MLP
 from pacrl_torch.selection.regression.neighbours import NearestNeighbours
-from pacrl_torch.selection.regression.ridge import Ridge
+from pacrl_torch.selection.regression.ridge import RandomFourier, Ridge, ValueRidge
 from pacrl_torch.selection.regression.trees import Trees
 from pacrl_torch.selection.regressors import PosteriorRegressor
 from pacrl_torch.selection.select import select
@@ -30,11 +29,11 @@ def speed(repeats: int, sizes: tuple[int, ...] = (12_500, 50_000, 200_000)) -> s
             data = log(problem.behaviour, size, seed=1)
             # The shifts keep the pool's duplicates from being scored only once.
             pairs = [
-                tuple(part + 1e-3 * k for part in action_values(q, data))
+                tuple(call(q, x) + 1e-3 * k for x in (data.observations, data.next_observations))
                 for k, q in enumerate(problem.candidates.values())
             ]
-            call = partial(select, pairs, data, gamma=problem.domain.gamma)
-            calls = (call, partial(call, selector="bvft"))
+            job = partial(select, pairs, data, gamma=problem.domain.gamma)
+            calls = (job, partial(job, selector="bvft"))
             ours, rival = np.min([[_timed(c)[0] for c in calls] for _ in range(repeats)], axis=0)
             rows.append([family, f"{size:,}", f"{ours:.3f}", f"{rival:.2f}", f"{rival / ours:.1f}"])
     return markdown_table(["", "transitions", "BERMIN", "BVFT", "ratio"], rows)
@@ -61,9 +60,9 @@ def regressors(seeds: int, rows: int = 4_000) -> str:
             data = log(problem.behaviour, rows, seed=3 * seed + 1)
             probe = log(problem.behaviour, 15_000, seed=3 * seed + 2)
             errors = true_bellman_errors(candidates, problem.domain, probe, seed=seed)
-            call = partial(select, candidates, data, gamma=problem.domain.gamma, seed=seed)
+            job = partial(select, candidates, data, gamma=problem.domain.gamma, seed=seed)
             for row, method in enumerate(methods):
-                spent, choice = _timed(partial(call, regressor=method))
+                spent, choice = _timed(partial(job, regressor=method))
                 regret = (errors[choice.index] - errors.min()) / errors.median()
                 regrets[row, column] += 100 * float(regret) / seeds
                 seconds[row] += spent / (seeds * len(families))
@@ -74,7 +73,7 @@ def regressors(seeds: int, rows: int = 4_000) -> str:
     return markdown_table(["", *families, "seconds"], table)
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def _timed(job: Callable[[], Any]) -> tuple[float, Any]:
     started = time.process_time()
-    result = call()
+    result = job()
     return time.process_time() - started, result

@@ -52,18 +52,18 @@ def wide_logs(kind: str, width: int, rows: int, seed: int) -> Transitions:
     )
 
 
-def score_of_zero(data: Transitions) -> tuple[float, float]:
-    """The score of Q = 0, whose Bellman error is the mean squared reward, and its ±."""
+def score_of_zero(data: Transitions) -> list[float]:
+    """The score of Q = 0, whose Bellman error is the mean squared reward, and its interval."""
     choice = select([np.zeros((2, len(data), 2))], data, gamma=0.9)
-    return float(choice.scores[0]), float(choice.standard_errors[0])
+    return [float(choice.scores[0]), *choice.intervals[0].tolist()]
 
 
 def width(seeds: int, widths: tuple[int, ...] = (16, 64, 65, 512, 513, 2048)) -> str:
-    """Mean scores and standard errors on 2,000 rows, and how often the truth is within two."""
+    """Mean scores on 2,000 rows at each width; the mean interval, and how often it holds."""
     table = []
     for kind in KINDS:
         runs = [[score_of_zero(wide_logs(kind, d, 2000, s)) for s in range(seeds)] for d in widths]
-        scores, errors = np.moveaxis(np.array(runs), 2, 0)
-        cells = map("{:.2f} ± {:.2f}".format, scores.mean(1), errors.mean(1))
-        table.append([kind, *cells, f"{np.mean(np.abs(scores - 1) <= 2 * errors):.0%}"])
-    return markdown_table(["mean reward", *(f"{d:,}" for d in widths), "within 2 ±"], table)
+        scores, lows, highs = np.moveaxis(np.array(runs), 2, 0)
+        interval, held = f"{lows.mean():.2f} to {highs.mean():.2f}", (lows <= 1) & (highs >= 1)
+        table.append([kind, *map("{:.2f}".format, scores.mean(1)), interval, f"{held.mean():.0%}"])
+    return markdown_table(["mean reward", *(f"{d:,}" for d in widths), "interval", "held"], table)
