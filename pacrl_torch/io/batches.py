@@ -102,8 +102,8 @@ class Dealer:
 
     def _pieces(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """These columns and the rows' numbers, about a batch's worth at a time."""
-        start, tables = 1, self.shards.tables(list(dict.fromkeys(names)), self.rows)
-        for table in _regrouped(tables, self.rows):
+        start, pieces = 1, self.shards.pieces(list(dict.fromkeys(names)), self.rows)
+        for table in _regrouped(map(pa.table, pieces), self.rows):
             yield table.append_column(ROW, pa.array(np.arange(start, start := start + len(table))))
 
     def _sheet(self, table: pa.Table) -> Sheet:
@@ -118,7 +118,7 @@ class Dealer:
         states, types = self.fields["observations"], self.shards.types
         width = len(states)
         if lists := [name for name in states if types[name].num_fields]:
-            first = next(self.shards.tables(lists, 1))
+            first = next(self.shards.pieces(lists, 1))
             width += sum(as_column(n, simplified(n, first[n])).values.size - 1 for n in lists)
         return int(np.clip(MAX_BATCH_NUMBERS // max(width, 1), 1, MAX_BATCH_ROWS))
 

@@ -12,7 +12,7 @@ from .readers.base import Array
 
 PADDING = " \t\n\r\u00a0\u200b\ufeff"
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-TEXTS = (pa.string(), pa.large_string())
+TEXTS = (pa.string().id, pa.large_string().id)
 HEAD = 20  # cells on which a conversion is tried first, since it is slow to fail
 
 
@@ -29,7 +29,7 @@ class Column(NamedTuple):
 
 def is_text(array: Array) -> bool:
     """Whether a `simplified` array holds text."""
-    return not isinstance(array, np.ndarray) and array.type in TEXTS
+    return not isinstance(array, np.ndarray) and array.type.id in TEXTS
 
 
 def simplified(name: str, array: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
@@ -13,10 +13,11 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from .base import Array, Sheet, intact
-from .tables import flatten, table_columns
+from .tables import table_columns
 
 SUFFIXES = (".parquet", ".pq")
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+NARROW_TEXT = (pa.string(), pa.string_view())
 BUFFER = 2**16  # bytes of a column that are read at a time, whatever the size of its row group
 
 
@@ -48,34 +49,33 @@ class Shards:
                 self.rows += file.metadata.num_rows
                 schemas.append(file.schema_arrow)
         self.types: dict[str, pa.DataType] = {}
-        for field in (field for schema, _ in groupby(schemas) for field in schema):
-            for name, empty in flatten([(field.name, pa.nulls(0, field.type))]).items():
-                kind = _plain_type(empty.type)
+        for schema, _ in groupby(schemas):
+            for name, kind in _leaves(schema):
                 self.types[name] = _common_type(name, self.types.get(name, kind), kind)
-        added, stored = (
-            _path_columns(paths) if len(paths) > 1 else {},
-            {*map(str.lower, self.types)},
-        )
+        added = _path_columns(paths) if len(paths) > 1 else {}
+        stored = set(map(str.lower, self.types))
         self._added = {name: cells for name, cells in added.items() if name.lower() not in stored}
         self.types |= {name: cells.type for name, cells in self._added.items()}
 
-    def tables(self, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+    def pieces(self, names: Sequence[str], rows: int) -> Iterator[dict[str, Array]]:
         """These columns, in pieces of at most ``rows`` rows."""
         for shard, path in enumerate(self.paths):
             with _opened(path) as file:
                 for batch in file.iter_batches(rows, columns=names, use_threads=False):
                     found, count = table_columns(batch), batch.num_rows
                     found |= {n: pa.repeat(cells[shard], count) for n, cells in self._added.items()}
-                    arrays = [_as_type(found.get(name), self.types[name], count) for name in names]
-                    yield pa.Table.from_arrays(arrays, list(names))
+                    yield {n: _as_type(found.get(n), self.types[n], count) for n in names}
 
     def sheet(self) -> Sheet:
         """All the rows at once."""
 
         def read(names: Sequence[str]) -> dict[str, Array]:
-            if not (names and self.rows):
-                return {name: pa.nulls(0) for name in names}
-            return table_columns(pa.concat_tables(self.tables(names, self.rows)))
+            pieces = list(self.pieces(names, self.rows)) if names and self.rows else []
+            if len(pieces) == 1:
+                return pieces[0]
+            return {
+                n: pa.chunked_array([piece[n] for piece in pieces], self.types[n]) for n in names
+            }
 
         return Sheet("Parquet", list(self.types), read)
 
@@ -86,15 +86,20 @@ def _opened(path: Path) -> Iterator[ParquetFile]:
         yield ParquetFile(file, buffer_size=BUFFER, pre_buffer=False)
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Without the encodings of text, which differ between files and cannot all be reordered."""
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.large_string() if kind in (pa.string(), pa.string_view()) else kind
+def _leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[str, pa.DataType]]:
+    """The columns as `flatten` names them. Text gets one type, since not all can be reordered."""
+    for field in fields:
+        kind = field.type
+        if isinstance(kind, pa.StructType):
+            yield from _leaves(field.flatten())
+        else:
+            kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+            yield field.name, pa.large_string() if kind in NARROW_TEXT else kind
 
 
 def _common_type(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
     """The wider of two types, or text if neither holds the other."""
-    if first == second:
+    if first is second or first == second:
         return first
     with suppress(pa.ArrowException):
         schemas = [pa.schema({"": kind}) for kind in (first, second)]

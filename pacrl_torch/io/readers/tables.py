@@ -15,7 +15,7 @@ def flatten(columns: Iterable[tuple[str, Array]]) -> dict[str, Array]:
     """Arrow's columns by name. The field `x` of a record `obs` becomes the column `obs.x`."""
     flat: dict[str, Array] = {}
     for name, array in columns:
-        if pa.types.is_struct(array.type):
+        if isinstance(array.type, pa.StructType):
             names = (f"{name}.{field.name}" for field in array.type)
             flat |= flatten(zip(names, array.flatten(), strict=True))
         elif name in flat:
