@@ -80,7 +80,7 @@ def _exiting_on_signals() -> Iterator[None]:
     try:
         yield
     finally:
-        if caught:  # Arrow raises an error of its own in place of the exit.
+        if caught:  # A library may raise an error of its own in place of the exit.
             raise SystemExit(128 + caught[0])
         for each in ours:
             signal.signal(each, signal.SIG_DFL)

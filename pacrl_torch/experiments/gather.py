@@ -11,6 +11,7 @@ from typing import Any
 from pacrl_torch.experiments.cli import escape_unprintable
 from pacrl_torch.experiments.directory import OVERRIDES, RESULT, flatten
 from pacrl_torch.experiments.tables import markdown_table
+from pacrl_torch.io.columns import natural
 
 Row = dict[str, Any]
 HEADLINE = (
@@ -43,7 +44,7 @@ def gather(folders: Iterable[Path]) -> list[Row]:
         if not found:
             raise ValueError(f"{folder} holds no run; give the directory that a sweep printed")
         runs |= found
-    return [row for run in sorted(runs, key=_natural) for row in _rows(run)]
+    return [row for run in sorted(runs, key=lambda run: natural(str(run))) for row in _rows(run)]
 
 
 def write_csv(rows: Sequence[Row], path: Path) -> None:
@@ -115,8 +116,3 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value
-
-
-def _natural(path: Path) -> list[str]:
-    """Sorts run 2 before run 10."""
-    return [part.zfill(20) if part.isdigit() else part for part in path.parts]

@@ -64,6 +64,13 @@ def test_a_vector_printed_over_two_lines_is_one_cell(tmp_path):
     assert data.observations.tolist() == [[1, 2, 3, 4]]
 
 
+def test_a_cell_may_be_longer_than_the_csv_module_allows_and_its_limit_is_left_alone(tmp_path):
+    table, limit = rows(2), csv.field_size_limit()
+    table[0][3] = f'"{"x" * limit}\ny"'
+    assert load_rows(tmp_path, table).rewards.tolist() == [0, 0.25]
+    assert csv.field_size_limit() == limit
+
+
 def test_rows_above_the_header_are_not_skipped_as_titles(tmp_path):
     first, *others = rows(5)
     with pytest.raises(ValueError, match=r"Line 1 looks like a row.*header in line 2"):
