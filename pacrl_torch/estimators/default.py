@@ -1,203 +1,222 @@
-"""Which estimator serves a policy by default, and how its interval allows for what the logs lack.
+"""A policy's estimates by every estimator, and the default among them.
 
-Where states recur it is a table. Elsewhere it is a learnt simulator, since linear equations on
-fixed features extrapolate badly; they serve only where no simulator can be learnt.
+The default starts from a model of the task: a table where states recur, and else a learnt
+simulator. Its interval allows for the model's errors, and for the steps that the logs lack.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
-
-from ..bellman.windows import returns_to_go
-from ..certificates.approximate import Interval, Scores, within
+from ..certificates.approximate import Scores, within
 from ..certificates.sample import Sample
 from ..certificates.support import Support
 from ..features.base import FeatureMap
 from ..models.policy import ContinuousPolicy, Target, TargetPolicy
-from .coverage import Gaps
-from .equations import gathered, host, total
-from .estimate import Solved, blend, estimate, weighted_scores
+from .coverage import Gaps, gaps_of
+from .extremes import Extremes
 from .model import Model
 from .ratios import has_ratios, uncovered_share, weights_last
-from .rollouts import Simulated, simulate
-from .simulator import Simulator
-from .table import tabular
+from .residuals import Reading, checked_model
+from .simulation.rollouts import Simulated, simulate
+from .table import Table, tabular
+from .weighted import WEIGHTED, weighted_scores
 
+MODELLED = ("auto", "direct", "marginalised")
+ESTIMATORS = (*MODELLED, *WEIGHTED)
 MOST_FITTED_ROWS = 2**18  # times policies, for each policy's check to get a fit of its own
-
-
-class Extremes(NamedTuple):
-    """What the logs show of returns.
-
-    Attributes:
-        seen: the least and the greatest return-to-go.
-        possible: the range of returns whose rewards lie between the logged ones.
-        worst: the least return of an episode, if it got the least reward after a truncation.
-        cut_off: the mean discount at which an episode is truncated; 0 if it terminates.
-    """
-
-    seen: Interval
-    possible: Interval
-    worst: float
-    cut_off: float
-
-    @staticmethod
-    def of(sample: Sample) -> "Extremes":
-        """Read them from the logs."""
-        gamma, horizon = sample.declared.gamma, sample.declared.finite_horizon or math.inf
-        parts, by_episode = [], []
-        for episodes in sample.batches():
-            both = host(returns_to_go(episodes, gamma)), host(episodes.data.rewards)
-            parts.append([[x.min() for x in both], [x.max() for x in both]])
-            discounts = gamma ** host(episodes.lengths) * host(~episodes.terminated)
-            by_episode.append((both[0][host(episodes.starts)], discounts))
-        ends = gathered(sample, np.array(parts).reshape(-1, 2, 2))
-        (low, least), (high, most) = ends[:, 0].min(0), ends[:, 1].max(0)
-        steps = min(horizon, 1e100) if gamma == 1 else (1 - gamma**horizon) / (1 - gamma)
-        possible = min(least, least * steps), max(most, most * steps)
-        worst, cut_off = [low], np.zeros(1)
-        for returns, discounts in by_episode:
-            worst.append((returns + discounts * possible[0] * (gamma < 1)).min())
-            cut_off += discounts.sum() / sample.census.episodes
-        least = gathered(sample, np.array(worst)).min()
-        return Extremes((low, high), possible, least, total(sample, cut_off)[0])
+WHOLE = 0.05  # the mean discount at a truncation, below which logs show whole returns
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """Every estimator that the logs allow for one policy. Each is computed when it is needed.
-
-    Attributes:
-        control: the logger's, if its values stand in for the policy's in the doubly robust check
-            of the simulator. That check stays unbiased, and needs no fit of its own.
-    """
+    """For a policy in a table, or for the logger, which is None. Each is computed when needed."""
 
     sample: Sample
     halves: Sequence[Sample]
     policy: Target | None
     features: FeatureMap | None
-    simulated: Simulated | None
     extremes: Extremes
-    control: "Estimates | None" = None
 
     @property
-    def names(self) -> list[str]:
-        """Of the estimators."""
-        return list(self._solved.scores)
-
-    @property
-    def model(self) -> Model:
-        """The table or the linear model of all the data."""
-        return self._solved.model
-
-    @cached_property
-    def support(self) -> Support:
-        """How far the logs cover the policy."""
-        if self.simulated is None:
-            return self._solved.support
-        scores, gaps, markov = self.simulated
-        # Episodes of the policy itself would have the noise of the influences, and no other.
-        own, discounted = (
-            float(scores.influences @ scores.influences),
-            self.sample.declared.gamma < 1,
-        )
-        effective = self.sample.census.units * (own / scores.variance if own else 1.0)
-        return Support(gaps.share, effective * (1 - gaps.share), gaps.lacking, markov, discounted)
-
-    @property
-    def allowance(self) -> float:
-        """What the estimate loses if steps beyond the logs go as badly as the worst logged ones."""
-        share, assumed = self._default[2].likely
-        return share * max(assumed - self.extremes.worst, 0.0)
-
-    @property
-    def uncovered(self) -> bool:
-        """Whether the logs say nothing of most of the policy's episodes."""
-        return self._default[2].blind > 0.5
-
-    def check_probabilities(self) -> None:
-        """Refuse logged probabilities that cannot be right, as fitting the model would."""
-        if self.simulated and self.policy and has_ratios(self.sample, self.policy):
-            uncovered_share(self.sample, self.policy, None)
+    def names(self) -> tuple[str, ...]:
+        """Of the estimators that the logs allow."""
+        return ESTIMATORS if has_ratios(self.sample, self.policy) else MODELLED
 
     def named(self, estimator: str) -> tuple[Scores, Scores]:
         """An estimator's scores, and others that its interval must also hold."""
-        if estimator == "auto":
-            return self._auto
         if estimator not in self.names:
             raise ValueError(
                 f"estimator={estimator!r} needs action_probabilities in the data and, for "
                 "continuous actions, a policy that returns a distribution. Leave estimator out."
             )
-        return (self._widened(self._solved.scores[estimator], self._solved.gaps),) * 2
-
-    @cached_property
-    def _solved(self) -> Solved:
-        return estimate(self.sample, self.halves, self.policy, self.features)
-
-    @cached_property
-    def _auto(self) -> tuple[Scores, Scores]:
+        if estimator != "auto":
+            found = (self._weighted if estimator in WEIGHTED else self._modelled)[estimator]
+            return (self._widened(found, self.gaps),) * 2
         best, fallback, gaps = self._default
         best = replace(best, value=within(best.value, self.extremes.possible))
         return self._widened(best, gaps), self._widened(fallback, gaps)
 
+    @property
+    def model(self) -> Model:
+        """The table of all the data, or its linear action values."""
+        return self._solved[0]
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        """The steps that the logs lack."""
+        if self._table is None:
+            return Gaps()
+        return gaps_of(self.model, self._table, self._excluded * self._solved[1].length)
+
+    def check_probabilities(self) -> float:
+        """Refuse logged probabilities that cannot be right, and return `uncovered_share`."""
+        return self._excluded
+
+    @cached_property
+    def support(self) -> Support:
+        """How far the logs cover the policy."""
+        (best, fallback, _), reading = self._default, self._solved[1]
+        return self._support(reading.effective, markov=self._table is None or fallback is best)
+
+    @cached_property
+    def _excluded(self) -> float:
+        if self.policy is None or not has_ratios(self.sample, self.policy):
+            return 0.0
+        return uncovered_share(self.sample, self.policy, self._table)
+
+    @cached_property
+    def _solved(self) -> tuple[Model, Reading]:
+        return checked_model(self.sample, self.halves, self.policy, self.features)
+
+    @property
+    def _table(self) -> Table | None:
+        return self.model.equations if isinstance(self.model.equations, Table) else None
+
+    @property
+    def _modelled(self) -> dict[str, Scores]:
+        model, reading = self._solved
+        values = {"direct": model.value, "marginalised": reading.corrected}
+        return {name: Scores(value, reading.influences) for name, value in values.items()}
+
+    @cached_property
+    def _weighted(self) -> dict[str, Scores]:
+        # A table fits rare pairs exactly, so only the other fold's shows its errors. Features are
+        # few beside the rows, and suffer more from half the data than from correcting on their own.
+        models, table = [self.model] * 2, self._table
+        if self.policy and table and all(half.census.rows for half in self.halves):
+            models = [Model.fit(x, self.policy, None, timed=table.timed) for x in self.halves[::-1]]
+        return weighted_scores(self.sample, self.halves, models, self.policy)
+
     @cached_property
     def _default(self) -> tuple[Scores, Scores, Gaps]:
-        if self.simulated is None or self.policy is None:
-            return self._solved.scores["auto"], self._solved.fallback, self._solved.gaps
-        simulated, gaps, markov = self.simulated
-        if has_ratios(self.sample, self.policy) and weights_last(self.sample, self.policy):
-            return self._checked(simulated, gaps)
-        if not markov:
-            return simulated, replace(simulated, below=math.inf, above=math.inf), gaps
-        # The user's features may know more, and over a single step no error can compound.
-        one_step = self.extremes.cut_off == 0 and self.sample.census.longest == 1
-        if self.features is not None or (one_step and self.control is None):
-            linear = self._solved.scores["marginalised"]
-            agrees = (linear.value - simulated.value) ** 2 < 4 * simulated.variance
-            if agrees and linear.variance < simulated.variance:
-                return linear, simulated, gaps
-        return simulated, simulated, gaps
+        """The estimate, one that its interval must hold, and what both lack."""
+        best = fallback = replace(self._modelled["marginalised"], noise=self.gaps.noise)
+        doubted = self._table is None or self._solved[1].remembers
+        if has_ratios(self.sample, self.policy):
+            if doubted or self.policy is None or weights_last(self.sample, self.policy):
+                best, fallback = blend(best, self._weighted[WEIGHTED[-1]], doubted=doubted)
+        elif self._table is None:  # fits to half the data show how much the features matter
+            fits = [Model.fit(x, None, self.features).value for x in self.halves if x.census.rows]
+            doubt = abs(sum(fits) / len(fits) - self.model.value)
+            fallback = replace(best, below=doubt, above=doubt)
+        elif doubted:
+            fallback = _unbounded(best)
+        return best, fallback, self.gaps
 
-    def _checked(self, simulated: Scores, gaps: Gaps) -> tuple[Scores, Scores, Gaps]:
-        """The doubly robust estimate has no bias, so the simulator serves only to cut its noise."""
-        if self.control is None:
-            found, gaps = self._solved.scores, self._solved.gaps
-        else:
-            found = weighted_scores(self.sample, self.halves, [self.control.model] * 2, self.policy)
-        robust = found["weighted_doubly_robust"]
-        if robust.variance <= simulated.variance:
-            return found.get("auto", robust), robust, gaps
-        return *blend(simulated, robust, doubted=True), gaps
+    def _support(self, effective: float, *, markov: bool) -> Support:
+        share, discounted = self.gaps.share, self.sample.declared.gamma < 1
+        return Support(share, effective * (1 - share), self.gaps.lacking, markov, discounted)
 
     def _widened(self, scores: Scores, gaps: Gaps) -> Scores:
         """Give the worst case to the steps that the logs lack.
 
         Without a declared range, that is taken from twice the spread of the logged returns.
         """
-        limits, (low, high), lacking = (
-            self.sample.declared.limits,
-            self.extremes.seen,
-            gaps.systematic,
-        )
+        limits, lacking = self.sample.declared.limits, gaps.systematic
+        low, high = self.extremes.seen
         if low == high:  # no spread shows, so use the rule of three
             lacking += 3 / max(self.support.effective_episodes, 1)
-        simulated = self.simulated is not None and gaps is self.simulated.gaps
-        if lacking > 0.5 and not (simulated and limits):
-            return replace(scores, below=math.inf, above=math.inf)
+        if lacking > 0.5 and limits is None:
+            return _unbounded(scores)
         half = (high - low) / 2
         low, high = min(low - half, self.extremes.worst), high + half
         low, high = (low, high) if limits is None else (limits.low, limits.high)
         # A model credits those steps with its guess, and importance weights with about the mean.
         credits = (low, high) if gaps.assumed is None else (gaps.assumed, scores.value)
-        below, above = (
-            lacking * max(loss, 0) for loss in (max(credits) - low, high - min(credits))
-        )
+        below, above = (lacking * max(x, 0) for x in (max(credits) - low, high - min(credits)))
         return replace(scores, below=scores.below + below, above=scores.above + above)
+
+
+@dataclass(frozen=True)
+class SimulatedEstimates(Estimates):
+    """For a policy where states do not recur.
+
+    Attributes:
+        control: the logger's, if its values stand in for the policy's in the doubly robust check.
+            That check stays unbiased, and needs no fit of its own.
+    """
+
+    policy: Target
+    simulated: Simulated
+    control: Estimates | None
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        return self.simulated.gaps
+
+    @cached_property
+    def support(self) -> Support:
+        # Episodes of the policy itself would have the noise of the influences, and no other.
+        scores = self.simulated.scores
+        own = float(scores.influences @ scores.influences)
+        effective = self.sample.census.units * (own / scores.variance if own else 1.0)
+        return self._support(effective, markov=self.simulated.markov)
+
+    @property
+    def _table(self) -> None:
+        return None
+
+    @property
+    def _modelled(self) -> dict[str, Scores]:
+        direct, bias = self.simulated.scores, self.simulated.bias
+        corrected = Scores(
+            direct.value + bias.value, direct.influences + bias.influences, bias.noise
+        )
+        return {"direct": direct, "marginalised": corrected}
+
+    @cached_property
+    def _default(self) -> tuple[Scores, Scores, Gaps]:
+        best, bias, gaps, steps, markov = self.simulated
+        whole = self.extremes.cut_off < WHOLE
+        weighable = has_ratios(self.sample, self.policy) and (whole or not markov)
+        if weighable and weights_last(self.sample, self.policy):
+            # The doubly robust estimate has no bias, so the simulator serves only to cut its noise.
+            gaps = Gaps(systematic=self._excluded * steps)
+            if (robust := self._robust()).variance <= best.variance and whole:
+                return robust, robust, gaps
+            return *blend(best, robust, doubted=True), gaps
+        if not markov:
+            return best, _unbounded(best), gaps
+        share = max(1 - bias.margin(0.05) ** 2 / max(bias.value**2, 1e-300), 0)
+        influences = best.influences + share * bias.influences
+        best = replace(best, value=best.value + share * bias.value, influences=influences)
+        # The weights are rough, so a bias that shows clearly may be as large again.
+        corrected = self._modelled["marginalised"]
+        corrected = replace(corrected, noise=math.hypot(bias.noise, share * bias.value / 2))
+        if self.features is not None:  # the user's may know more than the simulator
+            linear = super()._modelled["marginalised"]
+            wider = max(best, corrected, key=lambda scores: scores.variance)
+            if max((linear.value - best.value) ** 2 / 4, linear.variance) < wider.variance:
+                return linear, wider, gaps
+        return best, corrected, gaps
+
+    def _robust(self) -> Scores:
+        if self.control is None:
+            return self._weighted[WEIGHTED[-1]]
+        models = [self.control.model] * 2
+        return weighted_scores(self.sample, self.halves, models, self.policy)[WEIGHTED[-1]]
 
 
 def estimate_all(
@@ -208,29 +227,39 @@ def estimate_all(
     seed: int,
 ) -> list[Estimates]:
     """The estimates of each policy. None is the one that logged the data."""
-    simulated: dict[int, Simulated | None] = {}
+    extremes = Extremes.of(sample)
+    found = [Estimates(sample, halves, policy, features, extremes) for policy in policies]
+    large = len(policies) > 3 and len(policies) * sample.census.rows > MOST_FITTED_ROWS
+    control = Estimates(sample, halves, None, features, extremes) if large else None
     for kind in (TargetPolicy, ContinuousPolicy):
         chosen = {
             k: policy
             for k, policy in enumerate(policies)
-            if isinstance(policy, kind) and _needs_simulator(sample, policy)
+            if isinstance(policy, kind) and not tabular(sample, policy)
         }
-        if chosen:
-            simulated |= zip(
-                chosen, simulate(sample, halves, [*chosen.values()], seed), strict=True
-            )
-    extremes = Extremes.of(sample)
-    logger = Estimates(sample, halves, None, features, None, extremes)
-    large = len(simulated) > 2 and len(simulated) * sample.census.rows > MOST_FITTED_ROWS
-    control = logger if large and extremes.cut_off < 0.02 else None
-    return [
-        replace(logger, policy=policy, simulated=simulated.get(k), control=control)
-        if policy
-        else logger
-        for k, policy in enumerate(policies)
-    ]
+        runs = simulate(sample, halves, [*chosen.values()], seed) if chosen else []
+        for (k, policy), run in zip(chosen.items(), runs, strict=True):
+            found[k] = SimulatedEstimates(sample, halves, policy, features, extremes, run, control)
+    return found
 
 
-def _needs_simulator(sample: Sample, policy: Target) -> bool:
-    actions = policy.actions if isinstance(policy, TargetPolicy) else policy.width
-    return not tabular(sample, policy) and Simulator.suits(sample, actions)
+def blend(model: Scores, robust: Scores, *, doubted: bool) -> tuple[Scores, Scores]:
+    """Move from the model's estimate toward the unbiased one, as far as a bias is likely.
+
+    A model that is not in doubt is left only for what the logs lack, or for a gap that chance
+    explains the more rarely the noisier the other estimate is. Also returns the fallback.
+    """
+    gap = robust - replace(model, noise=0.0)
+    noise = max(gap.variance, 1e-300)
+    rarely = 0.2 if doubted else 1e-4 * min(max(model.variance / noise, 1e-6), 1)
+    shown = gap.value**2 - (gap if doubted else robust - model).margin(rarely) ** 2
+    bias = max(shown, model.variance if doubted else model.noise**2)
+    share = bias / (bias + noise)
+    influences = model.influences + share * gap.influences
+    value, rest = model.value + share * gap.value, 1 - share
+    both = Scores(value, influences, rest * model.noise, members=rest * model.members)
+    return both, robust if doubted or shown > 0 else both
+
+
+def _unbounded(scores: Scores) -> Scores:
+    return replace(scores, below=math.inf, above=math.inf)

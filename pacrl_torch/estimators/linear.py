@@ -127,12 +127,6 @@ class Linear(PolicyEquations):
             leverage = (pairs * (pairs @ self._inverse)).sum(1)
         return 1 / (1 - emphasis * leverage).clip(min=0.25)  # the residual if it were left out
 
-    def novelty(self, states: Tensor, actions: Tensor | None) -> np.ndarray:
-        """(n,) xᵀG⁻¹x. Above 1, the logs tell less of a pair than one row of its own would."""
-        pairs = self.pairs(states, actions)
-        pairs = pairs.toarray() if sparse.issparse(pairs) else pairs
-        return (pairs * self.regress(pairs.T, early=False).T).sum(1)
-
     def feature_weights(self, table: np.ndarray) -> Tensor:
         """(d + 1, k) the weights of ``features`` and of a constant, from k vectors q."""
         weights, level = self._scales.new_tensor(table.T).split([table.shape[1] - 1, 1])

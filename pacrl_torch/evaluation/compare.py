@@ -249,6 +249,8 @@ def verdict_of(
 ) -> Verdict:
     """One policy against a baseline. ``reason`` withholds the certified interval."""
     logs, mine, theirs = judged.logs, judged.estimates, rival.estimates
+    for each in (mine, theirs):
+        each.check_probabilities()
     needs: tuple[str, ...] = ()
     certified = None
     if reason is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..certificates.sample import Sample
 from ..data.checks import check_actions
-from ..estimators.estimate import checked_model
+from ..estimators.residuals import checked_model
 from ..estimators.table import recurs
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import OneHot, StateAction

@@ -17,8 +17,7 @@ from ..certificates.result import Result, consulted_results, result_of
 from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
 from ..data.fingerprint import Fingerprint
-from ..estimators.default import Estimates, estimate_all
-from ..estimators.estimate import ESTIMATORS
+from ..estimators.default import ESTIMATORS, Estimates, estimate_all
 from ..estimators.finite_bound import finite_bounds
 from ..estimators.linear import Linear
 from ..estimators.model import Model
@@ -267,6 +266,7 @@ def _intersect(found: Sequence[Proved]) -> Proved:
 def with_target(result: Result, judged: Judged, estimator: str, *, certified: bool) -> Result:
     """Give a result the target's estimate, interval, support and, if ``certified``, bounds."""
     logs, stated = judged.logs, result.certificate
+    judged.estimates.check_probabilities()
     declared, scores = logs.sample.declared, judged.estimates.named(estimator)
     if certified and declared.target_delta:
         stated = _stated(stated, judged.value_bounds(declared.target_delta), logs)

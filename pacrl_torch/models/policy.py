@@ -16,6 +16,7 @@ from ..features.numbers import row_keys
 from ..features.saveable import Saveable
 
 MOST_UNUSED_CODES = 1000
+BLOCK = 2**20  # probabilities that are held at a time
 DRAWS = 4  # of a random continuous action, whose mean stands for its expectation
 
 
@@ -42,8 +43,11 @@ class TargetPolicy(Saveable, name="policy"):
 
     def likelihood(self, observations: Tensor, actions: Tensor) -> Tensor:
         """(n,) the probability of each action."""
-        taken = as_indices(actions, self.actions, "action")
-        return self(observations).gather(1, taken[:, None])[:, 0]
+        taken, rows = as_indices(actions, self.actions, "action"), BLOCK // self.actions + 2
+        blocks = (x.tensor_split(len(taken) // rows + 1) for x in (observations, taken[:, None]))
+        return torch.cat(
+            [self(part).gather(1, own)[:, 0] for part, own in zip(*blocks, strict=True)]
+        )
 
 
 @dataclass

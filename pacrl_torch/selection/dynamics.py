@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..estimators.regression import Logistic, Rows
+from ..estimators.simulation.regression import Logistic, Rows
 from .regression.ridge import RandomFourier
 from .sample import BellmanSample
 

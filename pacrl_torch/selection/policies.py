@@ -51,9 +51,9 @@ def select_policy(
         gamma, reward_range, return_range, finite_horizon: as for `evaluate`.
         method: "compare" uses the estimates and intervals of `compare`. The other two are from
             section 6 of Farahmand and Szepesvári, and need discrete actions. "values" fits LSTD-Q
-            with each feature map, and lets BERMIN choose among the fits. "model" solves a model
-            that replays the logs. The default is "compare", unless you pass an option that only
-            "values" has: a list or dict of features, or a concentrability.
+            with each feature map, and lets BERMIN choose among the fits. "model" takes the values
+            in `compare`'s model as they are. The default is "compare", unless you pass an option
+            that only "values" has: a list or dict of features, or a concentrability.
         features: one feature map, as for `compare`; or, for "values", several to choose among.
         first_states: where value is measured. By default, where the logged episodes began.
         concentrability: as for `certify`, for all the policies. With it and a range, "values"
@@ -83,7 +83,7 @@ def select_policy(
     first = None if first_states is None else as_numbers(first_states, "first_states")
     if chosen != "compare":
         routes = Section6(pool.names, pool.drawn, data, asked, first)
-        return routes.by_model() if chosen == "model" else routes.by_values(features, seed)
+        return routes.by_model(seed) if chosen == "model" else routes.by_values(features, seed)
     assert features is None or callable(features)
     return _compared(pool, Logs.of(data, asked, features, seed=seed, first_states=first))
 
@@ -124,12 +124,12 @@ def _compared(pool: Pool, logs: Logs) -> PolicyChoice:
         both = each.estimates.named("auto")
         intervals[k] = logs.approximate(both, delta / count, gain=False)
         estimates[k] = within(both[0].value, intervals[k])
-        noise = math.sqrt((both[0] - logger.estimates.named("auto")[0]).variance)
-        scores[k] = estimates[k] - each.estimates.allowance - noise
-    uncovered = [k for k, each in judged.items() if each.estimates.uncovered]
+        # Where the model is likely to fail, an episode gets no more than the worst logged one.
+        share, assumed = each.estimates.gaps.likely
+        scores[k] = estimates[k] - share * max(assumed - each.estimates.extremes.worst, 0.0)
+    uncovered = [k for k, each in judged.items() if each.estimates.gaps.likely[0] > 0.5]
     ranking = sorted(range(count), key=lambda k: (k not in judged, k in uncovered, -scores[k]))
     pick, *rest = ranking[: len(judged)]
-    judged[pick].estimates.check_probabilities()
     reason = why_uncertified(logs, fingerprints_of(sources, *pool.drawn))
     # The pick was chosen on these data, so its verdict pays for every policy that might have been.
     names = (pool.names[pick], LOGGER)

@@ -17,13 +17,13 @@ from ..data.splits import FEWEST_STRETCHES, hold_out
 from ..data.transitions import Transitions
 from ..estimators.table import recurs
 from ..evaluation.certify import certify
+from ..evaluation.off_policy import Logs
 from ..features.adapted import StateTable
 from ..features.base import evaluation_copy
 from ..models.policy import TargetPolicy, count_actions
 from .bases import feature_ladder
 from .candidates import call, logged_actions, state_values
 from .learners import Features, lstd_q
-from .model import LearntModel
 from .policy_choice import PolicyChoice
 from .q_functions import LoggedActions, first_unlogged, unlogged_error
 from .select import select
@@ -60,10 +60,12 @@ class Section6:
             raise unlogged_error(lacking[0])
         self.targets = {k: target for k, target in enumerate(targets) if lacking[k] is None}
 
-    def by_model(self) -> PolicyChoice:
-        """Solve a learnt model for each policy."""
-        model, gamma = LearntModel(self.data), self.asked.gamma
-        values = {k: model.value(self.first, t, gamma=gamma) for k, t in self.targets.items()}
+    def by_model(self, seed: int) -> PolicyChoice:
+        """Solve a learnt model for each policy: `compare`'s table, or its simulator."""
+        first = self.first if self.given else None
+        logs = Logs.of(self.data, self.asked, None, seed=seed, first_states=first)
+        judged = zip(self.targets, logs.judge_all([*self.targets.values()]), strict=True)
+        values = {k: each.estimates.named("direct")[0].value for k, each in judged}
         return self._choice(values, "a learnt model proves nothing")
 
     def by_values(self, features: FeatureChoices, seed: int) -> PolicyChoice:

@@ -1,11 +1,14 @@
 """The learnt simulator, through `select_policy`, against values that can be worked out."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import pacrl_torch as pacrl
-from pacrl_torch.estimators.simulator import StateSpace
+from pacrl_torch.estimators.simulation.states import Rules
+from studies.compare import unusual
 
 
 def logs(first, step, act, steps, *, shown=slice(None), timed_out=False):
@@ -29,18 +32,19 @@ def logs(first, step, act, steps, *, shown=slice(None), timed_out=False):
 
 
 def test_a_noisy_regulator_has_its_exact_values_from_given_first_states():
-    random = np.random.default_rng(0)
+    random, gains, misses = np.random.default_rng(0), np.array([0.3, 0.9]), 0
+    policies = [lambda s, k=k: -k * s for k in gains]
+    truths = -(1 + 0.09 * 0.8 / 0.2) / (1 - 0.8 * (1 - gains) ** 2)
 
     def step(x, a):
         return x + a + random.normal(0, 0.3, x.shape), -(x[:, 0] ** 2), np.zeros(len(x), bool)
 
-    data = logs(random.normal(size=(150, 1)), step, lambda x: random.normal(-x / 2, 0.7), 15)
-    gains = np.array([0.3, 0.9])
-    policies = [lambda s, k=k: -k * s for k in gains]
-    choice = pacrl.select_policy(policies, data, gamma=0.8, first_states=[[1.0]])
-    truths = -(1 + 0.09 * 0.8 / 0.2) / (1 - 0.8 * (1 - gains) ** 2)
-    assert choice.estimates.tolist() == pytest.approx(truths, rel=0.08) and choice.tied == [1]
-    assert all(low < x < high for x, (low, high) in zip(truths, choice.intervals, strict=True))
+    for _ in range(3):
+        data = logs(random.normal(size=(150, 1)), step, lambda x: random.normal(-x / 2, 0.7), 15)
+        choice = pacrl.select_policy(policies, data, gamma=0.8, first_states=[[1.0]])
+        assert choice.estimates.tolist() == pytest.approx(truths, rel=0.08) and choice.tied == [1]
+        misses += sum(not a < x < b for x, (a, b) in zip(truths, choice.intervals, strict=True))
+    assert misses <= 1
 
 
 def test_an_ending_is_learnt_and_a_policy_that_leaves_the_logs_does_not_win():
@@ -81,9 +85,8 @@ def test_simulated_states_obey_what_all_logged_ones_do():
     random = np.random.default_rng(0)
     angles, speeds = random.uniform(0, 7, 500), random.normal(size=500).clip(-1, 1)
     visited = np.c_[np.cos(angles), np.sin(angles), speeds, random.integers(5, size=500)]
-    space = StateSpace(visited)
-    moved = space.standard(visited * [1.02, 1.02, 2, 1] + [0, 0, 0, 0.3])
-    found = space.restored(moved, random.random(500)) * space.unit + space.origin
+    moved = visited * [1.02, 1.02, 2, 1] + [0, 0, 0, 0.3]
+    found = Rules(visited).restored(moved, random.random(500))
     assert np.hypot(*found[:, :2].T) == pytest.approx(1, abs=2e-3)
     assert np.abs(found[:, 2]).max() == pytest.approx(1)
     assert found[:, 3] == pytest.approx(found[:, 3].round())
@@ -106,3 +109,51 @@ def test_hundreds_of_actions_each_get_their_own_value():
     data = pacrl.Transitions(**rows, actions=actions, rewards=actions % 7 + states[:, 0])
     verdict = pacrl.compare(data, lambda s: torch.full((len(s),), 6), gamma=1)["policy"]
     assert verdict.value == pytest.approx(6 + states[:, 0].mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("case", "runs"),
+    [
+        (partial(unusual.arms, actions=150, width=2, episodes=2000), 1),
+        (partial(unusual.arms, actions=3, width=130, episodes=1000), 1),
+        (partial(unusual.point, actions=3, width=130, episodes=150, bowl=False), 1),
+        (partial(unusual.rooms, names=20, episodes=150), 1),
+        (partial(unusual.point, actions=3, width=2, episodes=8, bowl=True), 20),
+    ],
+    ids=["many actions", "wide bandit", "wide states", "named values", "few rows"],
+)
+def test_without_probabilities_the_interval_holds_the_value_and_tells_something(case, runs):
+    made, held = case(), 0
+    truth, target = made.task.truth("far")[0], made.task.targets["far"]
+    gain = truth - made.task.truth("logger")[0]
+    for seed in range(runs):
+        choice = pacrl.select_policy([target], made.logs(seed), gamma=unusual.GAMMA)
+        (low, high), (least, most) = choice.intervals[0], choice.verdict.interval
+        held += low < truth < high and least < gain < most and high - low < 3 * gain
+    assert held >= 0.85 * runs
+
+
+def test_a_reward_that_the_simulator_misses_gives_no_false_interval():
+    case = unusual.point(actions=3, width=70, episodes=150, bowl=True)
+    choice = pacrl.select_policy([case.task.targets["far"]], case.logs(0), gamma=unusual.GAMMA)
+    assert choice.intervals[0][0] < case.task.truth("far")[0] < choice.intervals[0][1]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_handful_of_rows_cannot_tell(rows, ended):
+    states = np.random.default_rng(0).normal(size=(rows, 2))
+    moves = {"observations": states, "next_observations": states + 1, "rewards": states[:, 0]}
+    ids = np.arange(rows)
+    data = pacrl.Transitions(**moves, actions=ids % 2, episode_ids=ids, terminations=[ended] * rows)
+    assert pacrl.compare(data, lambda s: s[:, 0] > 0, gamma=0.9)["policy"].outcome == "cannot tell"
+
+
+def test_a_policy_sees_whole_numbers_that_no_float_holds():
+    random, base = np.random.default_rng(0), 2**60
+    states, actions = random.integers(1000, size=(400, 2)), np.arange(400) % 2
+    rows = {"observations": states + base, "next_observations": states + base}
+    paid = 1.0 * (actions == (states[:, 0] > 500))
+    data = pacrl.Transitions(**rows, actions=actions, rewards=paid, terminations=actions >= 0)
+    choice = pacrl.select_policy([lambda s: s[:, 0] - base > 500], data, gamma=1)
+    assert choice.estimates.item() == pytest.approx(1, abs=0.05)

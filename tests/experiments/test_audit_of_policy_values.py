@@ -9,7 +9,7 @@ import torch
 from pacrl_torch.certificates import certifier, sample
 from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.data.episodes import find_episodes
-from pacrl_torch.estimators import estimate, finite_bound, weighted_bound
+from pacrl_torch.estimators import default, finite_bound, weighted_bound
 from pacrl_torch.evaluation.off_policy import Judged
 from studies.audit.coverage import measure_coverage
 from studies.audit.policy_values import policy_value_cases
@@ -50,7 +50,7 @@ def count_a_clusters_episodes_as_units(patch):
 
     patch.setattr(sample, "find_episodes", flat)
     patch.setattr(certifier, "objection", lambda *_: None)
-    patch.setattr(estimate, "uncovered_share", lambda *_: 0.0)
+    patch.setattr(default, "uncovered_share", lambda *_: 0.0)
 
 
 def give_unlogged_actions_the_best_case(patch):

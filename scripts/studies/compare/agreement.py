@@ -7,7 +7,7 @@ import numpy as np
 import pacrl_torch as pacrl
 from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.certificates.sample import Sample
-from pacrl_torch.estimators.estimate import estimate
+from pacrl_torch.estimators.default import estimate_all
 from pacrl_torch.estimators.model import Model
 from pacrl_torch.evaluation.folds import folds
 from pacrl_torch.evaluation.ingredients import Ingredients
@@ -50,7 +50,7 @@ def differences(trial: Trial, peers: Peers) -> list[float]:
     sample = Sample.of(trial.data, Declarations.check(**task.declarations, off_policy=True), None)
     halves = folds(sample, seed=0)
     policy = Ingredients(sample, None, None, task.targets[trial.target]).target
-    ours, theirs = estimate(sample, halves, policy, None), {}
+    (ours,), theirs = estimate_all(sample, halves, [policy], None, 0), {}
     others = [Model.fit(half, policy, None) for half in reversed(halves)]
     for crossed, models in ((False, [ours.model] * 2), (True, others)):
         parts = [(m, e) for m, half in zip(models, halves, strict=True) for e in half.batches()]
@@ -66,4 +66,4 @@ def differences(trial: Trial, peers: Peers) -> list[float]:
             for w in (weights.clip(min=0), (-weights).clip(min=0), np.zeros(len(weights)))
         )
         theirs[crossed] = {name: above[name] - below[name] + none[name] for name in none}
-    return [abs(ours.scores[name].value - theirs[crossed][peer]) for name, peer, crossed in PAIRS]
+    return [abs(ours.named(name)[0].value - theirs[cross][peer]) for name, peer, cross in PAIRS]

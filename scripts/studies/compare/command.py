@@ -20,12 +20,12 @@ from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
-from . import showcases, tables
+from . import showcases, tables, unusual
 from .agreement import agreement
 from .bridge import Peers
 from .cells import Cell, cells_of, run_ours, run_peers, run_plain_rivals
 
-PARTS = ("cells", "sepsis", "million", "agreement", "peers")
+PARTS = ("cells", "sepsis", "million", "unusual", "agreement", "peers")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -39,7 +39,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         choices=PARTS,
         help="by default cells, and sepsis and million unless the set is tuning. agreement checks "
-        "our named estimators against SCOPE-RL's; peers only fills the cache",
+        "our named estimators against SCOPE-RL's; peers only fills the cache; unusual measures "
+        "coverage where a model is likely to be wrong",
     )
     add("--tasks", nargs="+", help="only the tasks whose functions have these names")
     add("--peers", type=Path, help="the environment with SCOPE-RL and d3rlpy")
@@ -52,6 +53,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         ("neural-cells", 1, "of each task's four, for the networks"),
         ("steps", 10_000, "of each FQE"),
         ("dice-steps", 2000, "of each DICE; 0 leaves out the marginal estimators"),
+        ("unusual-runs", 20, "of each unusual task"),
         ("gain-runs", 20, "on ICU-Sepsis"),
     ):
         add(f"--{name}", type=int, default=default, help=f"{meaning} ({default:,})")
@@ -107,6 +109,8 @@ def report(options: argparse.Namespace, peers: Peers | None) -> Iterator[str]:
     if "sepsis" in options.parts:
         for familiar in (False, True):
             yield from showcases.gain(showcases.sepsis(familiar=familiar), options.gain_runs)
+    if "unusual" in options.parts:
+        yield from unusual.coverage(options.unusual_runs, world=int(options.set != "tuning"))
     if "million" in options.parts:
         yield from showcases.million_rows()
 

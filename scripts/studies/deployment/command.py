@@ -73,13 +73,12 @@ def measure(pool: Pool, coverage: str, store: Store, options: argparse.Namespace
     for seed in range(options.runs):
         for variant in options.variants if "ours" in options.parts else ():
             data = pool.logs(coverage, seed, probabilities=variant == WITH_PROBABILITIES)
-            with ablations.watched() as judged:
-                choice, seconds = choose(variant, as_users_give(pool), data, pool)
+            choice, seconds = choose(variant, as_users_give(pool), data, pool)
             cell.record_choice(variant, choice, seconds)
             if variant == OURS and "ablations" in options.parts:
                 cell.record_ablated(OURS, choice.index, choice.estimates)
-                for part, scores in ablations.other_rules(choice, judged).items():
-                    cell.record_ablated(part, int(scores.argmax()), choice.estimates)
+                highest = int(choice.estimates.argmax())
+                cell.record_ablated(ablations.CAUTION, highest, choice.estimates)
                 if seed < options.ablation_runs:
                     ablate(cell, data)
         if "rivals" in options.parts:

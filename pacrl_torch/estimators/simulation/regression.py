@@ -29,72 +29,92 @@ class Rows(NamedTuple):
         return Rows(self.points[chosen], self.targets[chosen])
 
 
-class KernelRidge:
-    """A linear function plus bumps 1/(1 + ‖x·metric - c‖²) at ``count`` rows, for (n, k) targets.
+class Basis:
+    """Bumps 1/(1 + ‖x·metric - c‖²) at ``count`` of the points, and linear functions.
 
-    Far from the rows, only the linear function is left. If the points end in flags for numbered
-    ``actions``, each action also has slopes of its own.
-
-    Attributes:
-        errors: (k,) the mean squared errors on the ``held`` rows.
-        residuals: (n, k) of the fitted rows, enlarged by as much as fitting shrinks them.
+    Far from the points, only the linear ones are left. If the points end in ``flags`` for numbered
+    actions, the first of those also have slopes of their own.
     """
 
-    def __init__(
-        self, rows: Rows, held: Rows, metric: np.ndarray, count: int, actions: int
-    ) -> None:
-        self._actions = actions * (actions * (len(metric) - actions) <= MOST_SLOPES)
-        self._metric, count = metric.astype(np.float32), min(count, len(rows.points) // 2)
-        self._centres = centres = _spread_out(rows.points[: 8 * count] @ self._metric, count)
-        lifted = np.c_[-2 * centres, 1 + np.square(centres).sum(1), np.ones(count)]
+    def __init__(self, points: np.ndarray, metric: np.ndarray, count: int, flags: int) -> None:
+        self.metric, self.count = metric.astype(np.float32), min(count, len(points) // 2)
+        self.centres = _spread_out(points[: 8 * self.count] @ self.metric, self.count)
+        squares = np.square(self.centres).sum(1)
+        lifted = np.c_[-2 * self.centres, 1 + squares, np.ones(self.count)]
         self._lifted = np.ascontiguousarray(lifted.T, np.float32)
-        design = self._design(rows.points)
-        centre, level = design.mean(0), rows.targets.mean(0)
-        design -= centre
-        sizes, axes = np.linalg.eigh(design.T @ design)
-        shrunk = 1 / (sizes.clip(min=0) + RIDGES[:, None])
-        fits = axes @ (shrunk[:, :, None] * (axes.T @ (design.T @ (rows.targets - level))))
-        guesses = np.tensordot(self._design(held.points) - centre, fits, (1, 1)) + level
-        errors = np.square(guesses - held.targets[:, None]).mean(0)
-        best, outputs = errors.argmin(0), np.arange(len(level))
-        weights = fits[best, :, outputs].T
-        self.errors, self._level = errors[best, outputs], level - centre @ weights
-        self._heights, self._slopes = weights[:count].astype(np.float32), weights[count:]
-        used = ((shrunk @ sizes)[best] / len(design)).clip(max=0.9)
-        self.residuals = (rows.targets - level - design @ weights) / np.sqrt(1 - used)
+        self._size = len(metric) - flags
+        self._own = min(flags, MOST_SLOPES // self._size)
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        found = self._lines(points) @ self._slopes + self._level
-        for start in range(0, len(points), BLOCK):
-            rows = slice(start, start + BLOCK)
-            found[rows] += self._bumps(points[rows]) @ self._heights
-        return found
-
-    def bends(self, points: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """(d, d) how the gradient varies over the points, summed over outputs of these scales."""
-        rates, spots = np.square(self._bumps(points)), points @ self._metric
-        found = np.zeros((len(self._metric),) * 2)
-        for heights in (self._heights / scales).T:
-            pulls = rates * heights
-            slopes = (pulls.sum(1, keepdims=True) * spots - pulls @ self._centres) @ self._metric.T
-            slopes -= slopes.mean(0)
-            found += slopes.T @ slopes
-        return found
-
-    def _bumps(self, points: np.ndarray) -> np.ndarray:
+    def bumps(self, points: np.ndarray) -> np.ndarray:
+        """(n, count) their heights."""
         spots = np.ones((len(points), len(self._lifted)), np.float32)
-        spots[:, :-2] = mapped = points @ self._metric
+        spots[:, :-2] = mapped = points @ self.metric
         spots[:, -1] = np.einsum("nd,nd->n", mapped, mapped)
         squares = spots @ self._lifted
         return np.divide(1, squares, out=squares)
 
-    def _design(self, points: np.ndarray) -> np.ndarray:
-        return np.concatenate([self._bumps(points), self._lines(points)], 1, dtype=float)
+    def lines(self, points: np.ndarray) -> np.ndarray:
+        """(n, ·) the linear functions."""
+        size, count = self._size, self._own
+        own = points[:, size : size + count, None] * points[:, None, :size]
+        return np.concatenate([LINE * points, own.reshape(len(points), count * size)], 1)
 
-    def _lines(self, points: np.ndarray) -> np.ndarray:
-        size = points.shape[1] - self._actions
-        own = points[:, size:, None] * points[:, None, :size]
-        return np.concatenate([LINE * points, own.reshape(len(points), self._actions * size)], 1)
+    def table(self, rows: Rows) -> np.ndarray:
+        """(n, ·) a 1, the bumps, the linear functions and the targets."""
+        parts = np.ones((len(rows.points), 1)), self.bumps(rows.points), self.lines(rows.points)
+        return np.concatenate([*parts, rows.targets], 1, dtype=float)
+
+    def moments(self, rows: Rows) -> np.ndarray:
+        """The sums of the products of `table`'s columns. Those of disjoint rows add up."""
+        table = self.table(rows)
+        return table.T @ table
+
+
+class KernelRidge:
+    """Ridge regression on a basis, from the `Basis.moments` of the rows to fit.
+
+    Attributes:
+        errors: (k,) the mean squared errors on the ``held`` rows, which choose the ridges.
+    """
+
+    def __init__(self, basis: Basis, moments: np.ndarray, held: Rows) -> None:
+        self.basis, size = basis, len(moments) - 1 - held.targets.shape[1]
+        count, means = moments[0, 0], moments[0, 1:] / moments[0, 0]
+        scatter = moments[1:, 1:] - count * np.outer(means, means)
+        sizes, axes = np.linalg.eigh(scatter[:size, :size])
+        shrunk = 1 / (sizes.clip(min=0) + RIDGES[:, None])
+        fits = axes @ (shrunk[:, :, None] * (axes.T @ scatter[:size, size:]))
+        design, targets = np.split(basis.table(held)[:, 1:] - means, [size], 1)
+        errors = np.square(np.tensordot(design, fits, (1, 1)) - targets[:, None]).mean(0)
+        best, outputs = errors.argmin(0), np.arange(errors.shape[1])
+        weights = fits[best, :, outputs].T
+        self.errors, self._level = errors[best, outputs], means[size:] - means[:size] @ weights
+        self._heights, self._slopes = np.split(weights, [basis.count])
+        self._heights = self._heights.astype(np.float32)
+        self._used = ((shrunk @ sizes)[best] / count).clip(max=0.9)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        found = self.basis.lines(points) @ self._slopes + self._level
+        for start in range(0, len(points), BLOCK):
+            rows = slice(start, start + BLOCK)
+            found[rows] += self.basis.bumps(points[rows]) @ self._heights
+        return found
+
+    def residuals(self, fitted: Rows) -> np.ndarray:
+        """(n, k) of the fitted rows, enlarged by as much as fitting shrinks them."""
+        return (fitted.targets - self(fitted.points)) / np.sqrt(1 - self._used)
+
+    def bends(self, points: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """(d, d) how the gradient varies over the points, summed over outputs of these scales."""
+        basis = self.basis
+        rates, spots = np.square(basis.bumps(points)), points @ basis.metric
+        found = np.zeros((len(basis.metric),) * 2)
+        for heights in (self._heights / scales).T:
+            pulls = rates * heights
+            slopes = (pulls.sum(1, keepdims=True) * spots - pulls @ basis.centres) @ basis.metric.T
+            slopes -= slopes.mean(0)
+            found += slopes.T @ slopes
+        return found
 
 
 def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
@@ -107,7 +127,7 @@ def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
     return points[chosen]
 
 
-def learn_metric(rows: Rows, held: Rows, actions: int) -> tuple[np.ndarray, int]:
+def learn_metric(rows: Rows, held: Rows, flags: int) -> tuple[np.ndarray, int]:
     """(d, d) a map that stretches the directions in which the targets bend, and how many bumps.
 
     It alternates fits and the outer products of their gradients, as recursive feature machines do.
@@ -117,19 +137,24 @@ def learn_metric(rows: Rows, held: Rows, actions: int) -> tuple[np.ndarray, int]
         return shape, 0
     rows = rows.take(slice(PILOT_ROWS))
     floor = 1e-7 * rows.targets.var(0) + 1e-100
-    scales = np.sqrt(KernelRidge(rows, held, shape, 0, actions).errors + floor)
+
+    def fit(metric: np.ndarray, count: int) -> KernelRidge:
+        basis = Basis(rows.points, metric, count, flags)
+        return KernelRidge(basis, basis.moments(rows), held)
+
+    scales = np.sqrt(fit(shape, 0).errors + floor)
     found, lengths = [], list(LENGTHS)
     for _ in range(3):
         shape = shape / max((rows.points @ shape).var(0).sum(), 1e-2) ** 0.5
-        fits = [KernelRidge(rows, held, shape / length, SOME, actions) for length in lengths]
-        losses = [np.log(fit.errors + floor).mean() for fit in fits]
+        fits = [fit(shape / length, SOME) for length in lengths]
+        losses = [np.log(each.errors + floor).mean() for each in fits]
         best = int(np.argmin(losses))
         found.append((losses[best], shape / lengths[best]))
         lengths = [lengths[best] * 1.6, lengths[best] / 1.6]
         sizes, axes = np.linalg.eigh(fits[best].bends(rows.points[:512], scales))
         shape = axes * np.sqrt(sizes.clip(min=0) / max(sizes.mean(), 1e-100) + 0.02)
     loss, metric = min(found, key=lambda each: each[0])
-    gain = np.log(KernelRidge(rows, held, metric, FEW, actions).errors + floor).mean() - loss
+    gain = np.log(fit(metric, FEW).errors + floor).mean() - loss
     return metric, MANY if gain > 0.05 else SOME
 
 
