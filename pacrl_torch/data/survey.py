@@ -14,12 +14,12 @@ from .hashing import mix, state_keys
 from .source import TransitionStream
 from .vocabulary import Vocabulary
 
-SAMPLED = 4096  # units in a sample
 LAGS = (1, 8, 64)  # steps after which a sampled episode's state is kept
 AXES = 8  # wider observations are summed into this many coordinates
 FEW_UNITS = 20  # fewer are cut into pieces, so that one long run has many keys too
 _PIECE = 64
-_SAMPLE_SIZES = (SAMPLED, 1024, 1024, 2**14, 2**15)
+# The most entries in each sample; `Survey` describes them.
+_SIZES = {"by_hash": 4096, "by_id": 1024, "by_row": 1024, "members": 2**14, "sequence": 2**15}
 _LATEST = 7  # episodes that are kept from the end of a cluster or group, besides its first
 _BITS = 15
 
@@ -112,13 +112,14 @@ class Survey:
 def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = None) -> Survey:
     """Survey this process's batches of whole units. ``source`` joins those of all processes."""
     tables: Columns = {}
-    samples: list[Columns] = [{} for _ in _SAMPLE_SIZES]
+    samples: dict[str, Columns] = {name: {} for name in _SIZES}
     units = 0
     for episodes in batches:
         batch = _Batch(episodes, episodes.data.vocabulary if source is None else source.vocabulary)
         for name, table in batch.tables().items():
             tables[name] = merge(np.concatenate([tables[name], table])) if name in tables else table
-        samples = list(map(_smallest, _SAMPLE_SIZES, batch.samples(), samples))
+        for name, fresh in batch.samples().items():
+            samples[name] = _smallest(_SIZES[name], fresh, samples[name])
         units += len(batch.leads)
 
     def gather(values: np.ndarray) -> np.ndarray:
@@ -126,17 +127,16 @@ def take_survey(batches: Iterable[Episodes], source: TransitionStream | None = N
 
     if len(everyone := gather(np.array([units]))) > 1:
         units, tables = int(everyone.sum()), {k: merge(gather(v)) for k, v in tables.items()}
-        joined = [{k: gather(v) for k, v in sample.items()} for sample in samples]
-        samples = list(map(_smallest, _SAMPLE_SIZES, joined))
-    sample, by_id, by_row, members, sequence = samples
+        for name, own in samples.items():
+            samples[name] = _smallest(_SIZES[name], {k: gather(v) for k, v in own.items()})
     # Episodes that seldom recur are told apart without their order.
-    keys = sequence["keys"][: None if len(tables["episodes"]) < KEPT else 0]
+    keys = samples["sequence"]["keys"][: None if len(tables["episodes"]) < KEPT else 0]
     data = episodes.data
     return Survey(
         tables | {"runs": count_runs(keys)},
-        sample,
-        (by_id, by_row),
-        members,
+        samples["by_hash"],
+        (samples["by_id"], samples["by_row"]),
+        samples["members"],
         keys,
         units,
         grouped=data.group_ids is not None and data.cluster_ids is None,
@@ -196,23 +196,24 @@ class _Batch:
             "loops": count(self.last_keys[self.open & (self.last_keys == self.first_keys)]),
         }
 
-    def samples(self) -> list[Columns]:
-        rows = self.episodes.rows.cpu().numpy()
-        orders = (mix(self.ids), self.ids, rows[self.firsts])
-        members = self._members(orders[0], rows)
-        chosen = [_least(order, size) for order, size in zip(orders, _SAMPLE_SIZES, strict=False)]
-        sample, *heads = (
-            {
+    def samples(self) -> dict[str, Columns]:
+        rows, hashes, found = self.episodes.rows.cpu().numpy(), mix(self.ids), {}
+        for name, order in {
+            "by_hash": hashes,
+            "by_id": self.ids,
+            "by_row": rows[self.firsts],
+        }.items():
+            units = _least(order, _SIZES[name])
+            found[name] = {
                 "order": order[units],
                 "first": as_points(_rows(self.data.observations, self.firsts[units])),
                 "last": as_points(_rows(self.data.next_observations, self.lasts[units])),
                 "open": self.open[units],
+                **(self._paths(units, hashes[units]) if name == "by_hash" else {}),
             }
-            for order, units in zip(orders, chosen, strict=True)
-        )
-        early = slice(_SAMPLE_SIZES[-1])  # a batch's units are in the order of their ids
+        early = slice(_SIZES["sequence"])  # a batch's units are in the order of their ids
         sequence = {"order": self.order[early], "keys": self.contents[early]}
-        return [sample | self._paths(chosen[0], sample["order"]), *heads, members, sequence]
+        return found | {"members": self._members(hashes, rows), "sequence": sequence}
 
     def _members(self, hashes: np.ndarray, rows: np.ndarray) -> Columns:
         named = self.data.cluster_ids is not None or self.data.group_ids is not None
@@ -240,14 +241,14 @@ class _Batch:
         picked = one_episode_each(self.leads[units], sizes, hashes)
         starts, lengths = self.starts[picked], self.lengths[picked, None]
         steps = starts[:, None] + lengths.clip(max=LAGS) - 1
-        path = [_rows(self.data.observations, starts)]
-        path += [_rows(self.data.next_observations, rows) for rows in steps.T]
+        later = _rows(self.data.next_observations, steps.T.ravel())
+        path = torch.cat([_rows(self.data.observations, starts), later])
         return {
             "size": sizes,
             "ends": np.stack([self.first_keys[units], self.last_keys[units]], 1),
             "alive": (lengths >= LAGS) & ~self.data.terminations.cpu().numpy()[steps],
-            "path": np.stack([as_points(states) for states in path], 1),
-            "keys": np.stack([state_keys(states) for states in path], 1),
+            "path": as_points(path).reshape(1 + len(LAGS), len(units), -1).swapaxes(0, 1),
+            "keys": state_keys(path).reshape(-1, len(units)).T,
         }
 
     def _keys_after(self, rows: np.ndarray) -> np.ndarray:
