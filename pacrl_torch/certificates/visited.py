@@ -65,7 +65,7 @@ def visited_cap(folds: Sequence[Sample]) -> tuple[int, float | None]:
     """
     declared, counts = folds[0].declared, [fold.census for fold in folds]
     longest = max(each.longest for each in counts)
-    if any(fold.windows for fold in folds):  # of one length, fixed beforehand
+    if folds[0].windows is not None:  # of one length, fixed beforehand
         return longest, None
     whole = 1 << (longest + folds[0].dropped - 1).bit_length()
     steps, _, episodes = map(np.concatenate, zip(*(each.lengths for each in counts), strict=True))

@@ -228,3 +228,10 @@ def test_streams_are_checked_like_data_in_memory(tmp_path):
     fitted = pacrl.evaluate(streamed(data), pacrl.OneHot(6), stationary=True, **TASK)
     assert fitted.certificate.value_error is not None
     assert withheld(pacrl.certify(fitted.value, data[:300], **TASK), "same data")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_too_short_for_one_window_gets_the_bounds_of_the_range():
+    run, claims = ring(6, gamma=0.8).sample(1, 5, seed=0), ["value_error", "visited_error"]
+    stated = pacrl.certify(middle, run, mixing_time=3, claims=claims, **TASK).certificate
+    assert (stated.value_error, stated.visited_error) == pytest.approx((25, 25))
