@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..certificates.sample import Sample
 from .model import Model
 from .table import Table
 
@@ -50,15 +51,13 @@ def gaps_of(model: Model, table: Table, excluded: float) -> Gaps:
     shared = lucky * (shares @ errors) - added, added / 4, lucky * np.linalg.norm(shares * errors)
     own = np.sqrt(shares @ errors**2) * np.linalg.norm(missing), np.linalg.norm(once)
     noise = math.hypot(*shared, *own)
-    listed = missing[: -table.actions]
-    worst = [int(pair) for pair in np.argsort(-listed)[:NAMED] if listed[pair] > 0]
     lacking = tuple(
         (
             _name(table, pair // table.actions),
-            _action(table, pair % table.actions),
-            float(listed[pair]),
+            action_name(table.sample, pair % table.actions),
+            steps,
         )
-        for pair in worst
+        for pair, steps in most_wanted(missing[: -table.actions])
     )
     systematic = max(unseen - lucky, min(unseen, excluded))
     assumed = float(missing @ (model.rewards + model.later[0])) / unseen if unseen else None
@@ -69,8 +68,14 @@ def gaps_of(model: Model, table: Table, excluded: float) -> Gaps:
     return Gaps(share, systematic, noise, lacking, assumed, likely)
 
 
-def _action(table: Table, code: int) -> Any:
-    vocabulary = table.sample.first.data.action_vocabulary
+def most_wanted(steps: np.ndarray) -> list[tuple[int, float]]:
+    """The places and sizes of the few largest entries that are above 0."""
+    return [(int(k), float(steps[k])) for k in np.argsort(-steps)[:NAMED] if steps[k] > 0]
+
+
+def action_name(sample: Sample, code: int) -> Any:
+    """An action's name in the logs, or else its number."""
+    vocabulary = sample.first.data.action_vocabulary
     names = () if vocabulary is None else vocabulary.names[0] or ()
     return names[code] if code < len(names) else code
 

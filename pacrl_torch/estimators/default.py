@@ -172,7 +172,7 @@ class SimulatedEstimates(Estimates):
         scores = self.simulated.scores
         own = float(scores.influences @ scores.influences)
         effective = self.sample.census.units * (own / scores.variance if own else 1.0)
-        return self._support(effective, markov=self.simulated.markov)
+        return self._support(effective, markov=self.simulated.simulator.markov)
 
     @property
     def _table(self) -> None:
@@ -188,8 +188,8 @@ class SimulatedEstimates(Estimates):
 
     @cached_property
     def _default(self) -> tuple[Scores, Scores, Gaps]:
-        best, bias, gaps, steps, markov = self.simulated
-        whole = self.extremes.cut_off < WHOLE
+        best, bias, gaps, steps, simulator = self.simulated
+        whole, markov = self.extremes.cut_off < WHOLE, simulator.markov
         weighable = has_ratios(self.sample, self.policy) and (whole or not markov)
         if weighable and weights_last(self.sample, self.policy):
             # The doubly robust estimate has no bias, so the simulator serves only to cut its noise.
@@ -205,7 +205,8 @@ class SimulatedEstimates(Estimates):
         # The weights are rough, so a bias that shows clearly may be as large again.
         corrected = self._modelled["marginalised"]
         corrected = replace(corrected, noise=math.hypot(bias.noise, share * bias.value / 2))
-        if self.features is not None:  # the user's may know more than the simulator
+        if self.features is not None and isinstance(self.policy, TargetPolicy):
+            # The user's features may know more than the simulator.
             linear = super()._modelled["marginalised"]
             wider = max(best, corrected, key=lambda scores: scores.variance)
             if max((linear.value - best.value) ** 2 / 4, linear.variance) < wider.variance:

@@ -1,4 +1,8 @@
-"""The equations of a policy whose action values are linear in features: LSTD-Q and its dual."""
+"""The equations of a policy whose action values are linear in features: LSTD-Q and its dual.
+
+Where states do not recur, these values cancel the noise of importance weights, and value the logger
+after a truncation. They extrapolate too badly to be a target policy's estimate on their own.
+"""
 
 from functools import cached_property
 from operator import attrgetter
@@ -28,27 +32,24 @@ MANY_ACTIONS = 16  # beyond which a logged row is stored as a sparse one
 RIDGE = 0.01  # in rows, for features of mean squared length 1. It pulls actions toward each other
 SPARSE_RIDGE = 0.1
 EMPHASIS = (0.05, 5.0)  # the least and the most
-NEARNESS = 1.0  # without ratios, emphasis falls by e^-this at the median squared distance
 LEVEL_RIDGE = 0.01  # as a share of that, toward the constant function
 
 
 class Linear(PolicyEquations):
     """Discrete actions each have a copy of the features. Continuous ones are more coordinates.
 
-    A state's coordinates are the mean of its pairs' under the policy, so v is q. ``probe`` holds
-    some logged states and their actions.
+    A state's coordinates are the mean of its pairs' under the policy, so v is q.
     """
 
     def __init__(
         self, sample: Sample, policy: Target | None, features: FeatureMap | None, *, timed: bool
     ) -> None:
         super().__init__(sample, timed=timed)
-        self.policy, ways = policy, (attrgetter("observations"), attrgetter("actions"))
-        self.probe = [sample.states(entries=2**16, of=way) for way in ways]
+        self.policy, points = policy, sample.states(entries=2**16)
         self.actions = policy.actions if isinstance(policy, TargetPolicy) else 1
-        points = self.probe[0]
         if isinstance(policy, ContinuousPolicy):
-            points = joined(self.visible(points), self.probe[1])
+            actions = sample.states(entries=2**16, of=attrgetter("actions"))
+            points = joined(self.visible(points), actions)
             features = choose_features(points).to(sample.device)
         else:
             names = sample.source.vocabulary
@@ -100,9 +101,6 @@ class Linear(PolicyEquations):
         policy, logged = self.policy, data.logged_probabilities()
         if policy is None or data.actions is None:
             return np.ones(len(data))
-        if isinstance(policy, ContinuousPolicy) and (logged is None or not policy.random):
-            gaps = self._gaps(data.observations, data.actions) / self._usual_gaps
-            return host(2 * (-gaps.mean(1) * NEARNESS).exp()).clip(*EMPHASIS)
         likely = policy.likelihood(data.observations, data.actions)
         ratios = likely * self.actions if logged is None else likely / logged
         return host(ratios).clip(*EMPHASIS)
@@ -126,23 +124,6 @@ class Linear(PolicyEquations):
         else:
             leverage = (pairs * (pairs @ self._inverse)).sum(1)
         return 1 / (1 - emphasis * leverage).clip(min=0.25)  # the residual if it were left out
-
-    def feature_weights(self, table: np.ndarray) -> Tensor:
-        """(d + 1, k) the weights of ``features`` and of a constant, from k vectors q."""
-        weights, level = self._scales.new_tensor(table.T).split([table.shape[1] - 1, 1])
-        if not self.features.sparse:
-            weights = self._axes @ weights
-            level = level - self._centre @ weights
-        return torch.cat([weights / self._scales[:, None], level])
-
-    def _gaps(self, states: Tensor, actions: Tensor) -> Tensor:
-        """(n, k) the squared distances of continuous actions from the policy's."""
-        assert isinstance(self.policy, ContinuousPolicy)
-        return (actions.reshape(len(states), -1) - self.policy.draws(states).mean(0)).square()
-
-    @cached_property
-    def _usual_gaps(self) -> Tensor:
-        return self._gaps(*self.probe).median(0).values.clamp(min=1e-300)
 
     @cached_property
     def _regressions(self) -> list[Solve]:

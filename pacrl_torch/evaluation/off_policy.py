@@ -17,16 +17,15 @@ from ..certificates.result import Result, consulted_results, result_of
 from ..certificates.reuse import fingerprints_of
 from ..certificates.sample import Sample, check_together
 from ..data.fingerprint import Fingerprint
-from ..estimators.default import ESTIMATORS, Estimates, estimate_all
+from ..estimators.default import ESTIMATORS, Estimates, SimulatedEstimates, estimate_all
 from ..estimators.finite_bound import finite_bounds
-from ..estimators.linear import Linear
 from ..estimators.model import Model
 from ..estimators.ratios import has_ratios
+from ..estimators.simulation.values import fit_values
 from ..estimators.table import Table, tabular
 from ..estimators.weighted_bound import weighted_bounds
 from ..features.base import FeatureMap
 from ..models.policy import ContinuousPolicy, Target, TargetPolicy
-from ..models.value import DrawnValue
 from .folds import folds
 from .ingredients import Function, Ingredients
 
@@ -292,9 +291,8 @@ def _stated(stated: Certificate, proved: Proved, logs: Logs) -> Certificate:
 
 def continuous_result(judged: Judged, refused: Certificate | None, **more: Any) -> Result:
     """The result for continuous actions, to which `with_target` adds the policy's value."""
-    sample, model, policy = judged.logs.sample, judged.estimates.model, judged.policy
-    assert isinstance(model.equations, Linear) and isinstance(policy, ContinuousPolicy)
-    weights = model.equations.feature_weights(model.values[:-1])
-    function = DrawnValue(model.equations.features, weights, policy, sample.declared.limits)
+    sample, estimates, policy = judged.logs.sample, judged.estimates, judged.policy
+    assert isinstance(estimates, SimulatedEstimates) and isinstance(policy, ContinuousPolicy)
+    function = fit_values(estimates.simulated.simulator, sample, policy, judged.logs.seed)
     stated = refused or withheld(sample, "a value function's errors need discrete actions")
     return result_of(sample, function, stated, **more)

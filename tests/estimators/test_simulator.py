@@ -157,3 +157,21 @@ def test_a_policy_sees_whole_numbers_that_no_float_holds():
     data = pacrl.Transitions(**rows, actions=actions, rewards=paid, terminations=actions >= 0)
     choice = pacrl.select_policy([lambda s: s[:, 0] - base > 500], data, gamma=1)
     assert choice.estimates.item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("horizon", [None, 5])
+def test_continuous_actions_get_their_exact_values_far_from_the_logger(horizon):
+    random = np.random.default_rng(0)
+
+    def step(x, a):
+        return 0.9 * x + a, -(x[:, 0] ** 2), np.zeros(len(x), bool)
+
+    data = logs(random.uniform(-1, 1, (300, 1)), step, lambda x: random.normal(0, 0.4, x.shape), 5)
+    result = pacrl.evaluate(data, policy=lambda s: -0.4 * s, gamma=0.8, finite_horizon=horizon)
+    states, ratio = torch.linspace(-1, 1, 9)[:, None].double(), 0.8 * 0.5**2
+    exact = -(states[:, 0] ** 2) * (1 - ratio ** (horizon or np.inf)) / (1 - ratio)
+    np.testing.assert_allclose(result.value(states), exact, atol=0.06)
+    pushed = -(states[:, 0] ** 2) - 0.8 * (0.9 * states[:, 0] + 0.2) ** 2 / (1 - ratio)
+    np.testing.assert_allclose(result.action_value(states, 0 * states + 0.2), pushed, atol=0.12)
+    if horizon:
+        np.testing.assert_allclose(result.value(states, step=4), -(states[:, 0] ** 2), atol=0.03)

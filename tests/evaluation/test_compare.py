@@ -263,7 +263,7 @@ def test_features_show_an_action_that_one_region_lacks():
         options = {"gamma": 1, "return_range": (0, 1), "features": features}
         verdict = pacrl.compare(data, lambda s: s[:, 0] * 0 + 1, **options)["policy"]
         assert 0.3 < verdict.support.unseen < 0.55 and verdict.interval[0] < -0.3
-        assert "action_probabilities" in verdict.reason
+        assert "action_probabilities" in verdict.reason and "action 1 in some" in str(verdict)
 
 
 def test_a_distribution_is_read_as_its_probabilities_and_the_result_is_saved(tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...certificates.approximate import Scores
 from ...certificates.sample import Sample
 from ...models.policy import ContinuousPolicy, Target
-from ..coverage import Gaps
+from ..coverage import Gaps, action_name, most_wanted
 from ..equations import host
 from .bias import Errors
 from .logged import Starts, as_observations, read, time_limit
@@ -34,18 +34,18 @@ class Simulated(NamedTuple):
     bias: Scores
     gaps: Gaps
     steps: float
-    markov: bool
+    simulator: Simulator
 
 
 def simulate(
     sample: Sample, halves: Sequence[Sample], policies: Sequence[Target], seed: int
 ) -> list[Simulated]:
     """The policies' actions are all numbered, or all continuous."""
-    random, horizon, some = np.random.default_rng(seed % 2**32), time_limit(sample), policies[0]
+    random, horizon = np.random.default_rng(seed % 2**32), time_limit(sample)
     logged, starts = read(sample, halves, horizon, seed)
-    actions = 0 if isinstance(some, ContinuousPolicy) else some.actions
+    actions = _choices(policies[0])
     simulator = Simulator(logged, sample.source.vocabulary, random, numbered=actions > 0)
-    (steps, usual), units = _lengths(sample, horizon), len(starts.begins)
+    (steps, usual), units = lengths(sample, horizon), len(starts.begins)
     budget = max(min(SHARED_STEPS // len(policies), ENOUGH * usual, MOST_STEPS), FEWEST_STEPS)
     errors = Errors(simulator, sample, SHARED_ROWS // len(policies) + FEWEST_ROWS, random)
     budget = min(budget, MOST_ENTRIES // (logged.observations.shape[1] + actions))
@@ -53,18 +53,18 @@ def simulate(
     each -= each % units * (each > units)  # so that every member meets every first state
     owners = np.arange(MEMBERS * each) % units
     first = starts.observations[starts.begins[owners] + random.integers(starts.counts[owners])]
-    run = _Run(simulator, sample, policies, first)
+    run = Run(simulator, sample, policies, first)
     run.finish(steps, horizon, random)
     found = []
     for k, policy in enumerate(policies):
         returns, length = run.of(k, run.returns), float(run.of(k, run.lengths).mean())
         bias = errors.bias(policy, errors.worth(*run.visits(k)), length, starts.units)
         scores = _scores(returns, owners, starts, given=sample.first_states is not None)
-        found.append(Simulated(scores, bias, run.gaps(k), length, simulator.markov))
+        found.append(Simulated(scores, bias, run.gaps(k), length, simulator))
     return found
 
 
-def _lengths(sample: Sample, horizon: int | None) -> tuple[int, int]:
+def lengths(sample: Sample, horizon: int | None) -> tuple[int, int]:
     """The most steps of a rollout, and how many to budget for."""
     declared, census = sample.declared, sample.census
     steps = horizon or max(LONGEST, min(2 * census.longest, 5 * LONGEST))
@@ -87,7 +87,7 @@ def _scores(returns: np.ndarray, owners: np.ndarray, starts: Starts, *, given: b
     return Scores(float(means.mean()), influences, members=members)
 
 
-class _Run:
+class Run:
     """Rollouts, laid out flat as (members, policies, rollouts).
 
     A rollout does not end at random: its weight is its chance of having gone on, discounted.
@@ -99,13 +99,21 @@ class _Run:
         lengths: the sum of each rollout's weights so far.
         doubt: (2, n) that share, in each view.
         lost, at_stake: (2, n) the weight that fell into doubt, and the return that it then got.
+        wanted: (policies, actions) the mean weight that each action took into strict doubt.
         marks: the step, states, weights and returns after 1, 2, 4 steps and so on.
         fussy: the policies that failed on simulated observations, and get ``alike`` instead.
     """
 
     def __init__(
-        self, simulator: Simulator, sample: Sample, policies: Sequence[Target], first: np.ndarray
+        self,
+        simulator: Simulator,
+        sample: Sample,
+        policies: Sequence[Target],
+        first: np.ndarray,
+        opening: np.ndarray | None = None,
     ) -> None:
+        """``first`` are flat observations, and ``opening`` a lone policy's first actions there."""
+        self._opening, self._numbered = opening, _choices(policies[0]) > 0
         self.simulator, self.sample, self.policies = simulator, sample, policies
         self.shape = (MEMBERS, len(policies), len(first) // MEMBERS)
         self.alike = first.reshape(MEMBERS, 1, -1).repeat(len(policies), 1)
@@ -114,9 +122,11 @@ class _Run:
         self.weights, (self.returns, self.lengths) = np.ones(size), np.zeros((2, size))
         self.doubt, self.lost, self.at_stake = np.zeros((3, 2, size))
         self.marks: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
+        self.wanted = np.zeros((len(policies), max(_choices(policies[0]), 1)))
         self.fussy: set[int] = set()
 
     def finish(self, steps: int, horizon: int | None, random: np.random.Generator) -> None:
+        """Take so many steps. Without a horizon, the recent rewards are taken to go on."""
         before = self.weights, self.returns
         for step in range(steps):
             if step == steps * 3 // 4:
@@ -151,9 +161,14 @@ class _Run:
         return [np.concatenate(part) for part in zip(*parts, strict=True)]
 
     def gaps(self, policy: int) -> Gaps:
+        """How far a policy strayed from the logs."""
         lost, at_stake = (self.of(policy, x.T).mean(0) for x in (self.lost, self.at_stake))
         (strict, lenient), assumed = lost.tolist(), (at_stake / lost.clip(min=1e-300)).tolist()
-        return Gaps(strict, strict, assumed=assumed[0], likely=(lenient, assumed[1]))
+        lacking = tuple(
+            (None, action_name(self.sample, code) if self._numbered else None, steps)
+            for code, steps in most_wanted(self.wanted[policy])
+        )
+        return Gaps(strict, strict, 0.0, lacking, assumed[0], (lenient, assumed[1]))
 
     def _advance(
         self, live: np.ndarray, step: int, uniforms: np.ndarray, horizon: int | None
@@ -168,7 +183,9 @@ class _Run:
             old, reach = self.doubt[:, live[far]], remoteness[far]
             new = np.maximum(old, [(reach - 1).clip(max=1), 1 - 1 / reach])
             self.doubt[:, live[far]] = new
-            self.lost[:, live[far]] += weights[far] * (new - old)
+            self.lost[:, live[far]] += (lost := weights[far] * (new - old))
+            codes = (actions[far, 0] * self._numbered).astype(int)
+            np.add.at(self.wanted, (owners[far], codes), lost[0] / (MEMBERS * self.shape[2]))
         paid = np.zeros(len(self.returns))
         paid[live] = weights * rewards
         self.returns += paid
@@ -180,6 +197,8 @@ class _Run:
     def _actions(
         self, live: np.ndarray, step: int, owners: np.ndarray, uniforms: np.ndarray
     ) -> np.ndarray:
+        if step == 0 and self._opening is not None:
+            return self._opening
         order, counts = np.argsort(owners, kind="stable"), np.bincount(owners)
         alike, uniforms = self.alike[live[order]], uniforms[order]
         flat = self.simulator.coding.observations(self.states[live[order]], alike)
@@ -199,6 +218,11 @@ class _Run:
             logged = as_observations(self.sample, alike[part], step)
             actions[order[part]] = _act(self.policies[k], logged, uniforms[part])
         return actions
+
+
+def _choices(policy: Target) -> int:
+    """How many numbered actions there are; 0 if actions are continuous."""
+    return 0 if isinstance(policy, ContinuousPolicy) else policy.actions
 
 
 def _act(policy: Target, observations: Tensor, uniforms: np.ndarray) -> np.ndarray:

@@ -9,12 +9,11 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from ...domains.finite import FiniteMDP
-from ...domains.logs import Declared
 from ...evaluation.compare import Comparison, compare
 from ...evaluation.off_policy import check_estimator
 from ...models.policy import TargetPolicy
 from ..board import Board
-from ..problem import build_domain, build_features, load_data
+from ..problem import build_domain, build_features, declarations, load_data
 from ..report import describe_data, finish, paragraphs
 from .figures import coverage_figure, estimators_figure, gains_figure
 from .policies import import_function, name_specs, read_policy
@@ -42,16 +41,13 @@ def run(
         data,
         policies,
         baseline=rival,
-        gamma=domain.gamma,
-        reward_range=domain.reward_range,
-        return_range=domain.return_range,
-        finite_horizon=domain.finite_horizon if isinstance(domain, Declared) else None,
         features=features,
         estimator=estimator,
         delta=config.delta,
         seed=config.seed,
         assumptions=domain.assumptions,
         device=config.device,
+        **{name: value for name, value in declarations(domain).items() if name != "stationary"},
     )
     record, truths, known = verdicts.to_dict(), {}, []
     if isinstance(domain, FiniteMDP):
