@@ -1,7 +1,8 @@
 """Apply the empirical Bellman operator to each candidate, and set the broken ones aside."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +12,19 @@ from torch.distributions import Distribution
 from ..data.checks import as_numbers
 from ..data.transitions import Transitions
 from ..features.base import output_of
+from ..features.numbers import row_keys
 from ..models.policy import ContinuousPolicy, as_probabilities
 from .candidates import (
     Candidate,
     Policy,
-    States,
     as_array,
+    batches,
     call,
     evaluation_mode,
     has_continuous_actions,
     logged_actions,
     next_choices,
+    pair_of,
     precomputed,
     state_values,
     with_policy,
@@ -46,6 +49,26 @@ class Column(NamedTuple):
     draw_noise: float = 0.0
 
 
+def number_states(data: Transitions) -> Tensor:
+    """(2n,) numbers from 0 for the observations and then the next ones, equal where those are."""
+    parts = (*batches(data.observations), *batches(data.next_observations))
+    keys = torch.cat([row_keys(part.reshape(len(part), -1)) for part in parts])
+    return keys.unique(return_inverse=True)[1]
+
+
+class Batch(NamedTuple):
+    """Some distinct states; the rows that start in them, and those that lead to them.
+
+    ``starts`` and ``ends`` are those rows' places among the states.
+    """
+
+    states: Tensor
+    starting: Tensor
+    starts: Tensor
+    ending: Tensor
+    ends: Tensor
+
+
 class BellmanOperator:
     """T̂* on some transitions or, given a policy, T̂^π. `limits` truncates every candidate."""
 
@@ -61,7 +84,7 @@ class BellmanOperator:
         self.continuous = has_continuous_actions(data)
         self.actions: Any = data.actions if self.continuous else logged_actions(data)
         self.needed = 1 if self.continuous else int(logged_actions(data).max()) + 1
-        self.states = States(data)
+        self.states = number_states(data)
         # Checked before any candidate runs, so that none is blamed for the policy's fault.
         self.choices = self._choices(policy)
 
@@ -84,18 +107,53 @@ class BellmanOperator:
 
     def _action_values(self, q: Candidate, choices: Tensor | None) -> tuple[Tensor, Tensor, int]:
         """(n,) Q(s, a), (1, n) V(s') and the number of actions."""
-        table, current, following = self.states.values(q)
-        table, width = self._truncated(table), table.shape[1]
-        if width < self.needed or (self.data.actions is None and width > 1):
-            logged = "no actions" if self.data.actions is None else f"{self.needed} actions"
-            raise ValueError(f"it gave {width} values a state, and the data has {logged}")
-        if table.amax().isnan():
-            raise ValueError("it gave NaN")
-        values = table.flatten().index_select(0, self.actions.add(current, alpha=width)).double()
-        if choices is None:
-            return values, state_values(table, None).index_select(0, following)[None], width
-        odds = as_probabilities(choices, len(values), width)
-        return values, state_values(table[following], odds)[None], width
+        values, tails = (torch.empty_like(self.data.rewards) for _ in range(2))
+        for batch, table in self._tables(q):
+            width = table.shape[1]
+            if width < self.needed or (self.data.actions is None and width > 1):
+                logged = "no actions" if self.data.actions is None else f"{self.needed} actions"
+                raise ValueError(f"it gave {width} values a state, and the data has {logged}")
+            if (table := self._truncated(table)).amax().isnan():
+                raise ValueError("it gave NaN")
+            cells = self.actions.index_select(0, batch.starting).add_(batch.starts, alpha=width)
+            values.scatter_(0, batch.starting, table.flatten().index_select(0, cells).double())
+            if choices is None:
+                ahead = state_values(table, None).index_select(0, batch.ends)
+            else:
+                odds = as_probabilities(choices[batch.ending], len(batch.ends), width)
+                ahead = state_values(table[batch.ends], odds)
+            tails.scatter_(0, batch.ending, ahead)
+        return values, tails[None], width
+
+    def _tables(self, q: Candidate) -> Iterator[tuple[Batch, Tensor]]:
+        """(states, actions) values, a batch at a time. A function sees each distinct state once."""
+        if precomputed(q):
+            table, rows = (
+                torch.cat(pair_of(q, self.data)),
+                torch.arange(len(self.data)).to(self.states),
+            )
+            yield Batch(table, rows, rows, rows, rows + len(rows)), table
+            return
+        for batch in self._batches:
+            if (table := call(q, batch.states)).ndim > 2:
+                raise ValueError(f"it gave shape {tuple(table.shape)}, not (states, actions)")
+            yield batch, table.reshape(len(table), -1)
+
+    @cached_property
+    def _batches(self) -> list[Batch]:
+        data, numbers, count = self.data, self.states, len(self.data)
+        rows = numbers.new_zeros(max(int(numbers.max()) + 1, 2))  # never a lone state
+        rows.scatter_(0, numbers, torch.arange(2 * count).to(rows))
+        states, later = data.observations[rows % count], rows >= count
+        states[later] = data.next_observations[rows[later] - count]
+        parts = batches(states, self.needed)
+        edges = rows.new_tensor([0, *map(len, parts)]).cumsum(0)
+        sides = []
+        for ordered, order in (side.sort() for side in numbers.split(count)):
+            cuts = torch.searchsorted(ordered, edges[1:-1]).tolist()
+            places = map(torch.sub, ordered.tensor_split(cuts), edges)
+            sides += [order.tensor_split(cuts), places]
+        return list(map(Batch, parts, *sides))
 
     def _critic(self, q: Candidate, draws: Tensor | None) -> tuple[Tensor, Tensor, int]:
         """(n,) Q(s, a), and (draws, n) Q(s', a') at the policy's actions."""

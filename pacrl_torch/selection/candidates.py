@@ -12,7 +12,6 @@ from ..data.checks import check_actions
 from ..data.transitions import Transitions
 from ..features.base import call_on
 from ..features.network import evaluating
-from ..features.numbers import row_keys
 
 # A callable or module; a (Q(s), Q(s')) pair of (n, actions) arrays; a (states, actions) table; or
 # a (Q-function, policy) pair.
@@ -20,44 +19,23 @@ Candidate = Any
 # A callable or module, or its output at the next observations.
 Policy = Any
 
-CHUNK_ENTRIES = 2**17  # of wide observations, that are held as floats at one time
-BATCH_ROWS, BATCH_ENTRIES = 2**14, 2**23  # a batch holds one to two times as many
+BATCH_ENTRIES = 2**19  # a batch of observations or of action values holds one to two times as many
+BATCH_ROWS = (64, 2**14)  # but no fewer rows than the first, and no more than the second
 
 
-class States:
-    """The distinct states of some transitions, so that a candidate is called once on each.
+def batches(rows: Tensor, width: int = 1) -> tuple[Tensor, ...]:
+    """Even batches, for results this wide. None is a lone row, which NumPy takes for a scalar."""
+    size = BATCH_ENTRIES // max(rows.shape[1:].numel(), width)
+    return rows.tensor_split(max(len(rows) // min(max(size, BATCH_ROWS[0]), BATCH_ROWS[1]), 1))
 
-    Attributes:
-        distinct: The observations, of which there are at least two.
-        current, following: (n,) the place among them of each row's observation, and of its next.
-    """
 
-    def __init__(self, data: Transitions) -> None:
-        count, parts = len(data), (data.observations, data.next_observations)
-        size = max(CHUNK_ENTRIES // parts[0][0].numel(), 1)
-        keys = [row_keys(rows.reshape(len(rows), -1)) for x in parts for rows in x.split(size)]
-        hashes, places = torch.cat(keys).unique(return_inverse=True)
-        rows = torch.arange(2 * count, device=places.device)
-        rows = rows.new_zeros(max(len(hashes), 2)).scatter_(0, places, rows)
-        self.distinct = parts[0][rows % count]
-        self.distinct[rows >= count] = parts[1][rows[rows >= count] - count]
-        self.current, self.following = places.split(count)
-
-    def values(self, q: Candidate) -> tuple[Tensor, Tensor, Tensor]:
-        """(m, actions) values, and their (n,) rows for the observations and for the next ones."""
-        count, rows = len(self.current), (self.current, self.following)
-        if precomputed(q):
-            parts = [as_array(part).to(self.current.device) for part in q]
-            if parts[0].shape != parts[1].shape or parts[0].shape[:1] != (count,):
-                shapes = " and ".join(str(tuple(part.shape)) for part in parts)
-                raise ValueError(f"it gave shapes {shapes}, not ({count}, actions)")
-            table = torch.cat(parts)
-            rows = torch.arange(2 * count, device=table.device).split(count)
-        else:
-            table = call(q, self.distinct)
-        if table.ndim > 2:
-            raise ValueError(f"it gave shape {tuple(table.shape)}, not (states, actions)")
-        return table.reshape(len(table), -1), *rows
+def pair_of(q: Candidate, data: Transitions) -> list[Tensor]:
+    """Precomputed values at the observations and the next observations, each (n, actions)."""
+    parts = [as_array(part).to(data.rewards.device) for part in q]
+    if parts[0].shape != parts[1].shape or parts[0].shape[:1] != (len(data),) or parts[0].ndim > 2:
+        shapes = " and ".join(str(tuple(part.shape)) for part in parts)
+        raise ValueError(f"it gave shapes {shapes}, not ({len(data)}, actions)")
+    return [part.reshape(len(data), -1) for part in parts]
 
 
 def call(function: Any, observations: Tensor, actions: Tensor | None = None) -> Tensor:
@@ -68,13 +46,11 @@ def call(function: Any, observations: Tensor, actions: Tensor | None = None) -> 
     """
     if not callable(function):
         return _look_up(as_array(function).to(observations.device), observations)
-    # Batches are even, so none is a lone row, which NumPy would take for a scalar.
-    size = max(min(BATCH_ENTRIES // observations.shape[1:].numel(), BATCH_ROWS), 2)
-    outputs, count = [], max(len(observations) // size, 1)
+    parts, outputs = batches(observations), []
+    taken = [None] * len(parts) if actions is None else actions.tensor_split(len(parts))
     with torch.no_grad(), evaluation_mode(function):
-        for k, batch in enumerate(observations.tensor_split(count)):
-            taken = None if actions is None else actions.tensor_split(count)[k]
-            output = call_on(function if taken is None else _AtActions(function, taken), batch)
+        for batch, own in zip(parts, taken, strict=True):
+            output = call_on(function if own is None else _AtActions(function, own), batch)
             if output.shape[:1] != batch.shape[:1]:
                 raise ValueError(
                     f"the function gave shape {tuple(output.shape)} for {len(batch)} rows"

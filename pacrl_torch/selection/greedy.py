@@ -11,7 +11,7 @@ from ..data.checks import as_numbers
 from ..data.transitions import Transitions
 from ..features.base import evaluation_copy
 from ..features.scaling import standardiser
-from .candidates import Candidate, States, call, precomputed
+from .candidates import Candidate, call, pair_of, precomputed
 
 
 def greedy(
@@ -47,7 +47,7 @@ def greedy(
             "data=data), or the Q-function itself."
         )
     states = torch.cat([data.observations, data.next_observations])
-    return Greedy(_at_nearest(states, States(data).values(q)[0]))
+    return Greedy(_at_nearest(states, torch.cat(pair_of(q, data))))
 
 
 @dataclass(frozen=True, eq=False)

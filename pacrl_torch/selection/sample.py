@@ -10,8 +10,8 @@ from torch import Tensor
 from ..data.hashing import hash_ids
 from ..data.transitions import Transitions
 from ..features.numbers import as_floats, row_keys, whole_offset
-from .backups import BellmanOperator, Column
-from .candidates import CHUNK_ENTRIES, States, has_continuous_actions, logged_actions
+from .backups import BellmanOperator, Column, number_states
+from .candidates import BATCH_ENTRIES, has_continuous_actions, logged_actions
 from .coordinates import Coordinates
 from .regression.base import Covariates
 from .regression.columns import mean_squares
@@ -30,7 +30,7 @@ class BellmanSample:
         values: (n, k) Q(s, a).
         residuals: (n, k) T̂Q - Q.
         draw_noise: (k,) as in `Column`.
-        states: The data's, if they are at hand.
+        states: The data's `number_states`, if they are at hand.
         reference: The sample whose `coordinates` this one shares, if any.
     """
 
@@ -38,7 +38,7 @@ class BellmanSample:
     values: Tensor
     residuals: Tensor
     draw_noise: Tensor | float = 0.0
-    states: States | None = None
+    states: Tensor | None = None
     reference: "BellmanSample | None" = None
 
     @classmethod
@@ -90,7 +90,7 @@ class BellmanSample:
     @property
     def chunk_rows(self) -> int:
         """How many rows' inputs to hold at one time."""
-        return max(CHUNK_ENTRIES // self.data.observations[0].numel(), 64)
+        return max(BATCH_ENTRIES // self.data.observations[0].numel(), 64)
 
     def map(self, function: Callable[[Tensor], Tensor], *, following: bool = False) -> Tensor:
         """A function of all the `inputs`, which are never held at once."""
@@ -131,10 +131,11 @@ class BellmanSample:
     @cached_property
     def cells(self) -> tuple[Tensor, Tensor]:
         """(n,) numbers that are equal where the state and action are, and where the outcome is."""
-        data, states = self.data, self.states or States(self.data)
+        data = self.data
+        current, following = (number_states(data) if self.states is None else self.states).chunk(2)
         actions = self.codes if data.actions is None else data.actions
-        keys = hash_ids(states.current, row_keys(actions.reshape(len(data), -1)))
-        return keys, 2 * states.following + data.terminations
+        keys = hash_ids(current, row_keys(actions.reshape(len(data), -1)))
+        return keys, 2 * following + data.terminations
 
     def covariates(self, *, values: bool = True, raw: bool = False) -> Covariates:
         """The `points` or the `raw` inputs, the actions, and the candidates' values."""

@@ -329,6 +329,22 @@ def test_each_distinct_state_is_evaluated_once(world):
     assert seen == [12]
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_many_batches_give_the_td_error_of_the_formula(fixed):
+    generator = np.random.default_rng(0)
+    states, actions = generator.normal(size=(400, 1)), generator.integers(8000, size=300)
+    before, after = states[generator.integers(400, size=(2, 300))]
+    after[1:] = after[0] if fixed else after[1:]  # no row then leads into most batches
+    data = pacrl.Transitions(
+        observations=before, next_observations=after, actions=actions, rewards=np.ones(300)
+    )
+    slopes, policy = generator.normal(size=8000), actions[::-1].copy() if fixed else None
+    choice = select([lambda s: s.numpy() * slopes], data, policy=policy, selector="td_error")
+    tails = after[:, 0] * slopes[policy] if fixed else (after * slopes).max(1)
+    expected = np.mean((1 + 0.9 * tails - before[:, 0] * slopes[actions]) ** 2)
+    assert choice.scores[0] == pytest.approx(expected)
+
+
 def test_the_summary_leads_with_the_pick_and_names_the_call_for_deployment(world):
     answer, details = str(select(world.tables, world.data)).split("\n\n")
     assert answer.startswith("Picked candidate 2, of 5") and "use select_policy" in answer
