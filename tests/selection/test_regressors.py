@@ -112,6 +112,13 @@ def test_neighbours_give_cell_means_where_states_recur():
     )
 
 
+def test_neighbours_average_pure_noise_away():
+    (covariates, targets, means), (fresh, *_) = planted(800), planted(200, seed=1)
+    noise = targets - means
+    fits = NearestNeighbours().fit(covariates, noise)(fresh)
+    assert (fits.square().mean(0) < 0.15 * noise.var(0)).all()
+
+
 def test_automatic_leaves_the_simplest_only_for_a_clear_gain():
     covariates, targets, _ = planted(1500)
     pool, folds = [Ridge(), RandomFourier()], torch.arange(1500) % 5

@@ -66,6 +66,8 @@ class NearestNeighbours(Regressor):
             ((total - left_out) / (count - 1).clamp_min(1) - left_out).square().sum(0)
             for total, count in pooled(points[::step], min(self.most, len(distinct)))
         ]
+        if counts[cells].median() == 1:  # most rows, once left out, leave their own cell empty
+            errors[0].fill_(torch.inf)
         best = torch.stack(errors).argmin(0)
 
         def predict(queries: Tensor) -> Tensor:
