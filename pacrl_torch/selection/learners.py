@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..bellman.action_values import ActionEquations
-from ..data.checks import check_at_least, check_count, check_gamma
+from ..data.checks import check_at_least, check_count
 from ..data.transitions import Transitions
 from ..features.base import as_features
-from ..features.numbers import as_floats
 from .candidates import Policy, state_values
-from .q_functions import LinearQ, LoggedActions, RegressedQ, unlogged_error
+from .q_functions import LinearQ, LoggedActions, RegressedQ
 from .regression.base import Covariates, Regressor
-from .sample import state_offset
+from .sample import as_vectors, state_offset
 
 Features = Callable[[Tensor], Any]
 
@@ -56,11 +55,11 @@ def fitted_q_iteration(
         actions: The number of actions, if the data does not hold the last of them.
         seed: Passed to a `Regressor`.
     """
-    logged, discounts = _prepare(data, gamma, policy, actions, finite=iterations is not None)
     steps = None if iterations is None else check_count(iterations, "iterations")
+    logged = LoggedActions(data, gamma, policy, actions, finite=steps is not None)
     if isinstance(features, Regressor):
-        return _iterate_regressor(data, features, logged, discounts, steps, seed)
-    equations = _equations(data, features, logged, discounts, ridge)
+        return _iterate_regressor(data, features, logged, steps, seed)
+    equations, discounts = _equations(data, features, logged, ridge), logged.discounts
     most = REGRESSIONS_BEFORE_SOLVING if equations.solvable else MOST_REGRESSIONS
     targets, distance = data.rewards, math.inf
     for _ in range(steps or most):
@@ -80,7 +79,6 @@ def fitted_q_iteration(
     return _linear_q(equations, logged, weights)
 
 
-@torch.no_grad()
 def lspi(
     data: Transitions,
     features: Features,
@@ -97,48 +95,25 @@ def lspi(
     suffice, it warns and returns the fit that came nearest. Given a `policy` it solves once, for
     that policy's values, which is LSTD-Q. The other arguments are those of `fitted_q_iteration`.
     """
-    logged, discounts = _prepare(data, gamma, policy, actions, finite=False)
-    equations = _equations(data, features, logged, discounts, ridge)
-    weights = _iterate_policies(equations, logged, check_count(iterations, "iterations"))
-    return _linear_q(equations, logged, weights)
+    logged = LoggedActions(data, gamma, policy, actions)
+    return solve(data, features, logged, ridge, check_count(iterations, "iterations"))
 
 
 @torch.no_grad()
-def lstd_q(data: Transitions, features: Features, logged: LoggedActions, gamma: float) -> LinearQ:
-    """The values of the policy in ``logged``, even if this part of the data lacks an action."""
-    equations = _equations(data, features, logged, _discounts(data, gamma, finite=False), None)
-    return _linear_q(equations, logged, _iterate_policies(equations, logged, 1))
-
-
-def _prepare(
-    data: Transitions, gamma: float, policy: Policy | None, actions: int | None, *, finite: bool
-) -> tuple[LoggedActions, Tensor]:
-    logged = LoggedActions(data, policy, actions)
-    if logged.lacking is not None:
-        raise unlogged_error(logged.lacking)
-    return logged, _discounts(data, gamma, finite=finite)
-
-
-def _discounts(data: Transitions, gamma: float, *, finite: bool) -> Tensor:
-    discounts = check_gamma(gamma) * (~data.terminations).double()
-    if not finite and discounts.min() == 1:
-        raise ValueError(
-            "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
-            "terminations, or pass a gamma below 1."
-        )
-    return discounts
+def solve(
+    data: Transitions, features: Features, logged: LoggedActions, ridge: float | None, most: int
+) -> LinearQ:
+    """The values of the policy in ``logged``, or else of the best of at most ``most`` policies."""
+    equations = _equations(data, features, logged, ridge)
+    return _linear_q(equations, logged, _iterate_policies(equations, logged, most))
 
 
 def _equations(
-    data: Transitions,
-    features: Features,
-    logged: LoggedActions,
-    discounts: Tensor,
-    ridge: float | None,
+    data: Transitions, features: Features, logged: LoggedActions, ridge: float | None
 ) -> ActionEquations:
     basis = as_features(features, data.observations)
     ridge = None if ridge is None else check_at_least(ridge, 0, "ridge")
-    return ActionEquations(data, basis, logged.taken, discounts=discounts, ridge=ridge)
+    return ActionEquations(data, basis, logged.taken, discounts=logged.discounts, ridge=ridge)
 
 
 def _linear_q(equations: ActionEquations, logged: LoggedActions, weights: Tensor) -> LinearQ:
@@ -202,20 +177,15 @@ def _iterate_policies(equations: ActionEquations, logged: LoggedActions, most: i
 
 
 def _iterate_regressor(
-    data: Transitions,
-    regressor: Regressor,
-    logged: LoggedActions,
-    discounts: Tensor,
-    steps: int | None,
-    seed: int,
+    data: Transitions, regressor: Regressor, logged: LoggedActions, steps: int | None, seed: int
 ) -> RegressedQ:
-    flat, offset = data.observations.reshape(len(data), -1), state_offset(data)
+    offset, discounts = state_offset(data), logged.discounts
+    covariates = Covariates(as_vectors(data.observations, offset), logged.taken)
     fading, gamma, targets = float((1 - discounts).mean()), float(discounts.max()), data.rewards
     if steps is None:  # start from the constant that fits best
         targets = targets + discounts * targets.mean() / fading
     for step in range(1, (steps or MOST_REGRESSIONS) + 1):
         level = float(targets.mean())  # a regressor may shrink toward 0
-        covariates = Covariates(as_floats(flat, offset), logged.taken)
         predict = regressor.fit(covariates, targets[:, None] - level, seed=seed)
         q = RegressedQ(predict, level, logged, offset)
         values = state_values(q(data.next_observations)[:, logged.codes], logged.odds)

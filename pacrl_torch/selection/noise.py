@@ -88,9 +88,8 @@ def remove_noise(
         way = way.minimum((nearby.weights * ~recurs).sum() / (2 * len(blocks)))
         errors, spread = least.lerp(upper, way), lower_spread.lerp(upper_spread, way)
     # Fine detail of the rewards may have passed for their noise.
-    upper = errors.maximum(
-        upper + reward_noise.minimum(unresolved**0.5 * sample.data.rewards.var())
-    )
+    upper = upper + reward_noise.minimum(unresolved**0.5 * sample.data.rewards.var())
+    upper = upper.maximum(errors)
     intervals = _intervals(lower, lower_spread, upper, upper_spread, delta)
     ends = torch.stack([least, upper])
     return Estimate(distances, errors, spread, ends, intervals, deterministic, unresolved)
@@ -102,12 +101,12 @@ class _Misses:
     def __init__(self, sample: BellmanSample, fits: Tensor | None, nearby: NearbyRows) -> None:
         self.td_errors, self.nearby = sample.td_errors, nearby
         self.units = sample.td_errors.sqrt().clamp_min(1e-30)
-        self.residuals = self.misses = (
-            sample.residuals.float().contiguous().div_(self.units.float())
-        )
-        if fits is not None:
-            self.misses = self.residuals - fits.float().contiguous().div_(self.units.float())
+        self.residuals = self._in_units(sample.residuals)
+        self.misses = self.residuals if fits is None else self.residuals - self._in_units(fits)
         self.faint = None if sample.coordinates.complete else nearby.faint_error(self.misses)
+
+    def _in_units(self, columns: Tensor) -> Tensor:
+        return columns.to(torch.float32, copy=True).contiguous().div_(self.units.float())
 
     def errors(self, chance: Tensor | None) -> tuple[Tensor, Tensor]:
         """(k,) errors and their `deviations`, if this share of each pair's gap is noise, or all.

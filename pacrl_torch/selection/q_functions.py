@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.checks import as_numbers, check_count
+from ..data.checks import as_numbers, check_count, check_gamma
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap
-from ..features.numbers import as_floats
 from ..models.policy import as_probabilities, count_actions
 from .candidates import Policy, logged_actions, next_choices
 from .regression.base import Covariates, Predictor
+from .sample import as_vectors
 
 
 class LinearQ(torch.nn.Module):
@@ -34,7 +34,7 @@ class LinearQ(torch.nn.Module):
 
 
 class LoggedActions:
-    """Which actions the data holds. A learner fits those alone, renumbered from 0.
+    """The actions and discounts of the data. A learner fits logged actions alone, renumbered.
 
     Attributes:
         codes: The actions that were logged, rising.
@@ -43,12 +43,28 @@ class LoggedActions:
         odds: (n, logged) the policy's probabilities at the next observations, or None. What it
             gives to other actions is spread evenly.
         gap: The size of the largest reward, or 1 if all are 0.
-        lacking: An action that the policy takes and the data does not, or None.
+        discounts: (n,) γ, or 0 after a termination.
     """
 
-    def __init__(self, data: Transitions, policy: Policy | None, actions: int | None) -> None:
+    def __init__(
+        self,
+        data: Transitions,
+        gamma: float,
+        policy: Policy | None,
+        actions: int | None,
+        *,
+        finite: bool = False,
+        part: bool = False,
+    ) -> None:
+        """A ``finite`` number of steps needs no discount; a ``part`` of logs may lack an action."""
+        self.discounts = check_gamma(gamma) * (~data.terminations).double()
+        if not finite and self.discounts.min() == 1:
+            raise ValueError(
+                "With gamma = 1 and no termination in the data, the value is undefined. Mark the "
+                "terminations, or pass a gamma below 1."
+            )
         self.codes, self.taken = logged_actions(data).unique(return_inverse=True)
-        choices, self.odds, self.lacking = next_choices(policy, data), None, None
+        choices, self.odds = next_choices(policy, data), None
         if actions is None:
             actions = count_actions(self.codes, *([] if choices is None else [choices]))
         elif check_count(actions, "actions") <= (last := int(self.codes[-1])):
@@ -56,10 +72,10 @@ class LoggedActions:
         self.count, self.gap = actions, float(data.rewards.abs().max()) or 1.0
         if choices is not None:
             odds = as_probabilities(choices, len(data), actions)
-            self.lacking = first_unlogged(odds[~data.terminations], self.codes)
-            self.odds = odds[:, self.codes]
-            if self.lacking is not None:
-                self.odds += (1 - self.odds.sum(1, keepdim=True)) / len(self.codes)
+            if not part and (refusal := unlogged(odds[~data.terminations], self.codes)):
+                raise ValueError(refusal)
+            odds = odds[:, self.codes]
+            self.odds = odds + (1 - odds.sum(1, keepdim=True)).clamp_min(0) / len(self.codes)
 
     def widen(self, columns: Tensor, constant: Tensor | float = 1.0) -> Tensor:
         """Columns for all actions. One never logged gets the others' mean, less a whole reward.
@@ -81,23 +97,19 @@ class RegressedQ:
 
     def __call__(self, observations: Any) -> Tensor:
         """Map (n, ...) observations to (n, actions) values."""
-        flat = as_numbers(observations, "observations").reshape(len(observations), -1)
-        states = as_floats(flat, self.offset)
+        states = as_vectors(as_numbers(observations, "observations"), self.offset)
         zeros = states.new_zeros(len(states), dtype=torch.int64)
         places = range(len(self.logged.codes))
         columns = [self.predict(Covariates(states, zeros + place)) for place in places]
         return self.logged.widen(torch.cat(columns, dim=1) + self.constant)
 
 
-def first_unlogged(odds: Tensor, codes: Tensor) -> int | None:
-    """The first action that has some of these (n, actions) odds and is not among the codes."""
+def unlogged(odds: Tensor, codes: Tensor) -> str | None:
+    """Why a policy with these (n, actions) odds has no value, if it leaves the logged actions."""
     wanted = odds.any(0).index_fill_(0, codes.to(odds.device), False)
-    return int(wanted.nonzero()[0]) if wanted.any() else None
-
-
-def unlogged_error(action: int) -> ValueError:
-    """The refusal of a policy about which the logs say nothing."""
-    return ValueError(
-        f"A policy takes action {action}, which the data never does, so its value is unknown. "
-        "Log that action, or give it probability 0."
+    if not wanted.any():
+        return None
+    return (
+        f"A policy takes action {int(wanted.nonzero()[0])}, which the data never does, so its "
+        "value is unknown. Log that action, or give it probability 0."
     )

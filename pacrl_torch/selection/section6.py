@@ -23,9 +23,9 @@ from ..features.base import evaluation_copy
 from ..models.policy import TargetPolicy, count_actions
 from .bases import feature_ladder
 from .candidates import call, logged_actions, state_values
-from .learners import Features, lstd_q
+from .learners import Features, solve
 from .policy_choice import PolicyChoice
-from .q_functions import LoggedActions, first_unlogged, unlogged_error
+from .q_functions import LoggedActions, unlogged
 from .select import select
 
 FeatureChoices = Features | Sequence[Features] | Mapping[str, Features] | None
@@ -55,9 +55,9 @@ class Section6:
         self.actions = max(count_actions(self.codes, output) for output in outputs)
         targets = [TargetPolicy(evaluation_copy(policy), self.actions) for policy in policies]
         odds = (torch.cat([target(x) for x in visited if len(x)]) for target in targets)
-        lacking = [first_unlogged(each, self.codes) for each in odds]
+        lacking = [unlogged(each, self.codes) for each in odds]
         if lacking[0] is not None and None not in lacking:
-            raise unlogged_error(lacking[0])
+            raise ValueError(lacking[0])
         self.targets = {k: target for k, target in enumerate(targets) if lacking[k] is None}
 
     def by_model(self, seed: int) -> PolicyChoice:
@@ -78,10 +78,12 @@ class Section6:
         values, chosen, certificates = {}, [""] * len(self.names), []
         for k, target in self.targets.items():
             options: dict[str, Any] = {"gamma": gamma, "policy": target, "seed": seed}
-            logged = LoggedActions(training, target, self.actions)
-            fits = {name: lstd_q(training, basis, logged, gamma) for name, basis in bases.items()}
+            half, whole = (
+                LoggedActions(x, gamma, target, self.actions, part=True) for x in (training, data)
+            )
+            fits = {name: solve(training, basis, half, None, 1) for name, basis in bases.items()}
             choice = select(fits, held, **options)
-            q = lstd_q(data, bases[choice.name], LoggedActions(data, target, self.actions), gamma)
+            q = solve(data, bases[choice.name], whole, None, 1)
             values[k] = float(state_values(q(self.first), target(self.first)).mean())
             chosen[k] = choice.name
             if reason is None:

@@ -11,7 +11,6 @@ from omegaconf import DictConfig
 from ...data.splits import hold_out
 from ...data.transitions import Transitions
 from ...domains.base import Domain
-from ...domains.logs import Declared
 from ...io.saving import save
 from ...selection.bases import feature_ladder
 from ...selection.bermin import Penalty
@@ -48,64 +47,45 @@ def run(
     simulated = isinstance(domain, Domain)
     behaviour = Exploring(domain, epsilon=exploration) if simulated else domain
     regressor = build(config, "regressor")
+    if selector != "bermin" and config.regressor._target_.endswith(".Automatic"):
+        regressor = None  # the config's default, which is BERMIN's
     data = loaded = check_data(load_data(config, behaviour))
-    pool: dict[str, Any]
+    declared = declarations(domain) | {"delta": config.delta, "seed": config.seed}
+    options = {k: declared[k] for k in ("gamma", "reward_range", "return_range", "delta", "seed")}
+    method: dict[str, Any] = {"selector": selector, "regressor": regressor, "penalty": penalty}
     if candidates is None:
         training, data = hold_out(loaded, fraction=held_out, seed=config.seed)
         pool = _train(config, domain, training)
+        if len(training) >= FEWEST_ROWS and uses_training(selector, penalty):
+            method["training"] = training
     else:
-        training, pool = None, read_candidates(Path(candidates))
+        pool = _read(Path(candidates))
     data = data.to(config.device)
-    options = {
-        name: declarations(domain)[name] for name in ("gamma", "reward_range", "return_range")
-    }
-    options |= {"delta": config.delta, "seed": config.seed}
-    default = config.regressor._target_.endswith(".Automatic") and selector != "bermin"
-    serves = (
-        training is not None and len(training) >= FEWEST_ROWS and uses_training(selector, penalty)
-    )
-    choice = select(
-        pool,
-        data,
-        training=training if serves else None,
-        selector=selector,
-        regressor=None if default else regressor,
-        penalty=penalty,
-        **options,
-    )
-    record, truth = choice.to_dict(), None
+    choice = select(pool, data, **method, **options)
+    record, truth = choice.to_dict() | {"deployment": None}, None
     answer, details = str(choice).split("\n\n", 1)
-    picks = {"": choice.candidate}  # by the prefix of their files
-    record["deployment"], deployed, advice, policy_details = None, None, "", ""
+    _save(choice.candidate, directory, "")
+
+    deployed, advice, policy_details = None, "", ""
     if deploy and data.actions is not None and not has_continuous_actions(data):
         usable = {name: q for k, (name, q) in enumerate(pool.items()) if k not in choice.failures}
         try:
             policies = {name: greedy(q, data=data) for name, q in usable.items()}
-            horizon = domain.finite_horizon if isinstance(domain, Declared) else None
+            horizon = declared["finite_horizon"]
             deployed = select_policy(policies, data, finite_horizon=horizon, **options)
         except ValueError as error:  # Logs that give no values may still rank Bellman errors.
             advice = f"No policy is recommended: {error}"
         else:
-            record["deployment"], picks["deploy_"] = deployed.to_dict(), pool[deployed.name]
-            advice, policy_details = str(deployed).split("\n\n", 1)
+            record["deployment"] = deployed.to_dict()
+            _save(pool[deployed.name], directory, "deploy_")
             answer = "By Bellman error:\n" + answer.removesuffix(f"\n{SEE_ALSO}")
-            advice = f"By return, for deployment:\n{advice}"
+            advice, policy_details = f"By return, for deployment:\n{deployed}".split("\n\n", 1)
             policy_details = f"Greedy policies by select_policy, best first.\n{policy_details}"
     if simulated and true_rows > 0 and candidates is None:
         probe = check_data(load_data(config, behaviour, seed=config.seed + 2**32))
         truth = true_bellman_errors(list(pool.values()), domain, probe[:true_rows])
-        for entry in record["ranking"]:
-            entry["true_error"] = float(truth[entry["index"]])
-        least = float(truth.nan_to_num(torch.inf).min())
-        record["regret"] = float(truth[choice.index]) - least
-        answer += (
-            f"\nFrom the simulator: the pick's Bellman error is {truth[choice.index]:.3g}, "
-            f"and the least is {least:.3g}."
-        )
-    for prefix, pick in picks.items():
-        if isinstance(pick, LinearQ):
-            save(pick.features, directory / f"{prefix}features.safetensors")
-            np.save(directory / f"{prefix}weights.npy", pick.weights.cpu().numpy())
+        answer += "\n" + _record_truth(record, truth)
+
     with Board(directory) as board:
         board.text("ranking", paragraphs(answer, details))
         board.figure("bellman_error", error_figure(choice, truth))
@@ -117,6 +97,21 @@ def run(
         board.hparams(config, final)
     summary = paragraphs(answer, advice, details, policy_details, describe_data(domain, loaded))
     finish(directory, summary, record)
+
+
+def _save(pick: Any, directory: Path, prefix: str) -> None:
+    if isinstance(pick, LinearQ):
+        save(pick.features, directory / f"{prefix}features.safetensors")
+        np.save(directory / f"{prefix}weights.npy", pick.weights.cpu().numpy())
+
+
+def _record_truth(record: dict[str, Any], truth: torch.Tensor) -> str:
+    """Add the true errors and the regret to the record, and return them as a sentence."""
+    for entry in record["ranking"]:
+        entry["true_error"] = float(truth[entry["index"]])
+    own, least = float(truth[record["index"]]), float(truth.nan_to_num(torch.inf).min())
+    record["regret"] = own - least
+    return f"From the simulator: the pick's Bellman error is {own:.3g}; the least is {least:.3g}."
 
 
 def _log_ranking(board: Board, record: dict[str, Any]) -> dict[str, float | None]:
@@ -139,7 +134,7 @@ def _log_deployment(board: Board, record: dict[str, Any]) -> dict[str, float | N
     return {"final/deployed_value": policies["estimates"][policies["index"]]}
 
 
-def read_candidates(path: Path) -> dict[str, np.ndarray]:
+def _read(path: Path) -> dict[str, Any]:
     """The arrays of an .npz file, by name. Nothing in it is unpickled."""
     try:
         with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as archive:
