@@ -47,6 +47,13 @@ def difference(left: Matrix, right: Matrix) -> Matrix:
     return Operator(lambda x: left @ x - right @ x, lambda x: left.T @ x - right.T @ x)
 
 
+def written_out(matrix: Matrix, like: Tensor, at_once: int = 512) -> Tensor:
+    """The entries of a (d, d) matrix, found for so many columns at once. ``like`` is (d,)."""
+    if isinstance(matrix, Tensor):
+        return matrix
+    return torch.cat([matrix @ part for part in torch.ones_like(like).diag().split(at_once, 1)], 1)
+
+
 def of_sparse(matrix: Any) -> Operator:
     """A sparse array of SciPy, whose products are computed on the host."""
 
@@ -58,15 +65,45 @@ def of_sparse(matrix: Any) -> Operator:
 
 def of_rows(rows: Rows) -> Matrix:
     """The (n, d) matrix of some features."""
-    return rows.matrix if isinstance(rows, DenseRows) else of_sparse(rows.compressed())
+    if isinstance(rows, SparseRows):
+        return of_sparse(rows.compressed())
+    # BLAS is up to three times as quick with a few columns when they come first, as rows.
+    return Operator(lambda x: (x.T @ rows.matrix.T).T, lambda x: (x.T @ rows.matrix).T)
 
 
 def of_actions(rows: Rows, chosen: Tensor, shares: Tensor, actions: int) -> Matrix:
     """Each row in the columns of its (n, k) chosen actions, times their (n, k) shares."""
-    rows = rows.sparse()
+    if isinstance(rows, DenseRows):
+        return _in_groups(rows.matrix, chosen, shares, actions)
     indices = rows.indices[:, None] + chosen[:, :, None] * rows.size
     values = shares[:, :, None] * rows.filled[:, None]
     return of_rows(SparseRows(indices.flatten(1), values.flatten(1), rows.size * actions))
+
+
+def _in_groups(matrix: Tensor, chosen: Tensor, shares: Tensor, actions: int) -> Operator:
+    """`of_actions` for dense rows. They are sorted into equal groups that each have one action."""
+    count, order = len(matrix), chosen.flatten().argsort()
+    taken, rows = chosen.flatten()[order], order // chosen.shape[1]
+    sizes, length = taken.bincount(minlength=actions), max(len(order) // (4 * actions), 4)
+    groups = -(-sizes // length)
+    skipped = (groups * length - sizes).cumsum(0) - (groups * length - sizes)
+    slots, owners = (
+        torch.arange(len(order)).to(order) + skipped[taken],
+        torch.repeat_interleave(groups),
+    )
+    places = rows.new_zeros(len(owners) * length).index_copy_(0, slots, rows)
+    factors = shares.new_zeros(len(places)).index_copy_(0, slots, shares.flatten()[order])
+    blocks = matrix[places].mul_(factors[:, None]).unflatten(0, (-1, length))
+
+    def times(columns: Tensor) -> Tensor:
+        values = (blocks @ columns.unflatten(0, (actions, -1))[owners]).flatten(0, 1)
+        return values.new_zeros(count, values.shape[1]).index_add_(0, places, values)
+
+    def transposed_times(columns: Tensor) -> Tensor:
+        sums = blocks.mT @ columns[places].unflatten(0, (-1, length))
+        return sums.new_zeros(actions, *sums.shape[1:]).index_add_(0, owners, sums).flatten(0, 1)
+
+    return Operator(times, transposed_times)
 
 
 def of_policy(rows: Rows, shares: Tensor) -> Matrix:

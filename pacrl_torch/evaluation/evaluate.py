@@ -166,7 +166,8 @@ def _cross_fit(
         function, stated = certificate(outcomes, fixed=fixed)
         curve = fits[0].curve
         if wants_refit(sample, stated) and not any(fit.learned for fit in fits):
-            fits = [stages.fit(sample, None, None)]
+            fits.clear()
+            fits.append(stages.fit(sample, None, None))
             function, stated = keep_near(fits[0].function, function, stated, sample)
     else:  # No error can be bounded, so nothing needs to be held out.
         fits = [stages.fit(sample, listener(0), None)]

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..certificates.sample import Sample
 from ..features.adapted import SmoothMixture
 from ..features.base import FeatureMap, require_fixed
-from ..features.discrete import StateAction
 from ..features.network import NeuralFeatures, TrainedCopy, evaluating, untrained
 from ..losses.critic import CriticLoss, explaining_pairs, logged_pairs
 from ..losses.descent import Listener, descend
@@ -21,7 +20,6 @@ from ..models.prior import GaussianPrior
 from ..models.value import ValueFunction
 
 FEWEST_ROWS = 2000  # in a fold, for the default to try a network
-MOST_ACTIONS = 4  # of a target policy; with more, each has too few rows to be worth the time
 MOST_INPUTS = 4096  # beyond this a perceptron is slow, and the user's own network is better
 CHECKED_ROWS = 64
 CHECKED_INPUTS = 8  # on which a saved file records the outputs of a user's trained network
@@ -88,8 +86,7 @@ def worth_trying(training: Sample, fixed: FeatureMap) -> bool:
     """Whether a network might do better than the fixed features that were chosen for a fold."""
     smooth = any(isinstance(part, SmoothMixture) for part in fixed.modules())
     numeric = training.source.vocabulary is None and training.probe[0].numel() <= MOST_INPUTS
-    few = not isinstance(fixed, StateAction) or fixed.actions <= MOST_ACTIONS
-    return smooth and numeric and few and training.census.rows >= FEWEST_ROWS
+    return smooth and numeric and training.census.rows >= FEWEST_ROWS
 
 
 def _require_fixed(loss: CriticLoss) -> None:

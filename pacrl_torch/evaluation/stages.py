@@ -16,7 +16,6 @@ from ..features.network import NeuralFeatures
 from ..losses.descent import Listener, along_lambda, descend
 from ..losses.pac_bayes import PACBayesLoss
 from ..losses.plug_in import PlugInLoss
-from ..models.gaussian import GaussianPosterior
 from ..models.policy import Target, TargetPolicy
 from ..models.prior import GaussianPrior, Posterior
 from ..models.value import LinearValue
@@ -26,19 +25,28 @@ from .networks import Critic, worth_trying
 PosteriorFamily = str | Callable[[PlugInLoss], Posterior]
 
 
+class Belief(NamedTuple):
+    """A posterior's mean and variances, as weights of the features that were given or trained."""
+
+    features: FeatureMap
+    mean: Tensor
+    variance: Tensor
+
+
 class Fit(NamedTuple):
     """What the first stage leaves.
 
-    ``carried`` is the posterior as a prior over the features as they were given, and ``curve`` is
-    `along_lambda`, if steps were reported. ``learned`` says that the features were trained.
+    Attributes:
+        posterior: with its features, for the second stage; None if that is to test ``function``.
+        curve: `along_lambda`, if steps were reported.
+        learned: whether the features were trained.
     """
 
-    features: FeatureMap
-    posterior: Posterior
     function: LinearValue
-    carried: GaussianPrior
+    belief: Belief
     prior_weights: Tensor
-    curve: Tensor | None
+    posterior: tuple[FeatureMap, Posterior] | None = None
+    curve: Tensor | None = None
     learned: bool = False
 
 
@@ -62,13 +70,11 @@ class Stages:
             return _table_fit(table)
         given, policy = parts.for_fold(training)
         plain = self.structure == "auto" and isinstance(self.family, str)
-        if parts.may_learn and plain and table is None and worth_trying(training, given):
+        if parts.may_learn and plain and policy is None and worth_trying(training, given):
             options = {"covariance": self.family, "seed": self.schedule["seed"]}
             shown = on_step and (lambda scalars: on_step(_about_network(scalars)))
-            critic = Critic.train(
-                NeuralFeatures(), training, policy=policy, on_step=shown, **options
-            )
-            if critic.beats(lambda rows: self._plug_in(rows, given, policy).function):
+            critic = Critic.train(NeuralFeatures(), training, on_step=shown, **options)
+            if critic.beats(lambda rows: self._plug_in(rows, given, None).function):
                 return self._critic_fit(critic)
         fit = self._plug_in(training, given, policy, on_step, watched)
         return fit if table is None else fit._replace(function=table)
@@ -87,9 +93,9 @@ class Stages:
 
     def _critic_fit(self, critic: Critic) -> Fit:
         features, posterior = critic.loss.features, critic.posterior
-        carried = GaussianPrior(posterior.mean, std=posterior.variance().sqrt(), features=features)
         function = self.ingredients.function(features, posterior.mean)
-        return Fit(features, posterior, function, carried, carried.mean[:0], None, learned=True)
+        belief = Belief(features, posterior.mean, posterior.variance())
+        return Fit(function, belief, belief.mean[:0], (features, posterior), learned=True)
 
     def _plug_in(
         self,
@@ -114,11 +120,11 @@ class Stages:
 
         descend(loss, posterior, on_step=on_step and report, **self.schedule)
         curve = along_lambda(loss, posterior) if on_step and parts.priors else None
-        function = parts.function(features, posterior.mean)
-        mean = posterior.mean if features is given else loss.without_constant(posterior.mean)
-        std = posterior.variance()[: given.size].sqrt().clamp(1e-100, 1e100)
-        carried = GaussianPrior(mean, std=std, features=given)
-        return Fit(features, posterior, function, carried, loss.prior_weights.detach(), curve)
+        weights = posterior.mean
+        mean = weights if features is given else loss.without_constant(weights)
+        belief = Belief(given, mean, posterior.variance()[: given.size])
+        kept = (features, posterior) if features.size <= MOST_KEPT else None
+        return Fit(parts.function(features, weights), belief, loss.prior_weights, kept, curve)
 
     def _asks_for_weights(self, training: Sample) -> bool:
         """Whether the posterior is to have a form that a table's own entries cannot give."""
@@ -133,9 +139,9 @@ class Stages:
         """
         claims = held.declared.deltas.keys()
         fixed = claims & PER_STEP or "value_error" not in claims or held.limits.width == 0
-        if fixed or max(held.units, fit.features.size) > MOST_KEPT:
+        if fixed or fit.posterior is None or held.units > MOST_KEPT:
             return held.test(fit.function, self.ingredients.policy)
-        loss = PACBayesLoss(held.sample, fit.features, fit.posterior, pilot=held.pilot)
+        loss = PACBayesLoss(held.sample, *fit.posterior, pilot=held.pilot)
         posterior = loss.posterior("full" if self.family == "full" else "diagonal")
         schedule = self.schedule if self.ingredients.network is None else {}
         descend(loss, posterior, on_step=on_step, **schedule)
@@ -150,17 +156,17 @@ def _table_fit(table: LinearValue) -> Fit:
     """A table of action values needs no descent. As a prior it has the spread of its entries."""
     features = StateAction(table.features, table.weights.shape[1])
     mean = table.weights.T.flatten()
-    carried = GaussianPrior(mean, std=float(mean.std(correction=0)) or 1.0, features=features)
-    return Fit(features, GaussianPosterior(carried), table, carried, mean[:0], None)
+    variance = torch.full_like(mean, float(mean.var(correction=0)) or 1.0)
+    return Fit(table, Belief(features, mean, variance), mean[:0])
 
 
 def pooled_posterior(fits: Sequence[Fit]) -> GaussianPrior:
     """One diagonal Gaussian over the weights, from the fits that share the first one's features."""
-    features = fits[0].carried.features
-    alike = [fit.carried for fit in fits if _same(fit.carried.features, features)]
+    features = fits[0].belief.features
+    alike = [fit.belief for fit in fits if _same(fit.belief.features, features)]
     mean = torch.stack([each.mean for each in alike]).mean(0)
-    variance = torch.stack([each.variance() for each in alike]).mean(0) / len(alike)
-    return GaussianPrior(mean, std=variance.sqrt(), features=features)
+    std = torch.stack([each.variance for each in alike]).sum(0).sqrt_() / len(alike)
+    return GaussianPrior(mean, std=std.clamp_(1e-100, 1e100), features=features)
 
 
 def _same(first: FeatureMap, second: FeatureMap) -> bool:

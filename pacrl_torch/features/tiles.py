@@ -19,6 +19,7 @@ class TileCoding(FeatureMap, name="tiles"):
 
     low: Tensor
     high: Tensor
+    shifts: Tensor  # (tilings, k) in slices
 
     def __init__(self, low: Any, high: Any, tilings: int = 4, tiles: int = 8) -> None:
         low, high = as_box(low, high)
@@ -27,40 +28,31 @@ class TileCoding(FeatureMap, name="tiles"):
         self.tilings, self.tiles = tilings, tiles
         self.register_buffer("low", low)
         self.register_buffer("high", high)
+        steps = 2 * torch.arange(len(low)) + 1  # odd steps keep the grids off the diagonal
+        shifts = torch.arange(tilings)[:, None] * steps % tilings
+        self.register_buffer("shifts", shifts, persistent=False)
 
     def arguments(self) -> dict[str, Any]:
         return {"low": self.low, "high": self.high, "tilings": self.tilings, "tiles": self.tiles}
 
     def encode(self, observations: Tensor) -> SparseRows:
         points, device = as_points(observations, len(self.low)), observations.device
-        low, high = self.low.to(device), self.high.to(device)
+        low, high, shifts = self.low.to(device), self.high.to(device), self.shifts.to(device)
         # Grids are shifted by whole slices, each 1/tilings of a tile. So a point's slice along an
-        # axis fixes its cell in every grid, and a table lookup replaces the arithmetic.
+        # axis fixes its cell in every grid, and float32 finds that exactly from the slice's middle.
         scaled = (points.T.contiguous() - low[:, None]).mul_((self._slices / (high - low))[:, None])
-        slices = scaled.clamp_(0, self._slices - 1).long()
-        every, shifts = torch.arange(self._slices, device=device), self._shifts(device)
-        tables = (every + shifts[:, :, None]) // self.tilings
-        tables *= (self.tiles ** torch.arange(len(low), device=device))[:, None]
-        tables[:, 0] += torch.arange(0, self.size, self.size // self.tilings, device=device)[
-            :, None
-        ]
-        indices = slices.new_empty(self.tilings, len(points))
-        for row, table in zip(indices, tables, strict=True):
-            torch.index_select(table[0], 0, slices[0], out=row)
-            for cells, where in zip(table[1:], slices[1:], strict=True):
-                row += cells.index_select(0, where)
-        return SparseRows(indices.T, None, self.size)
+        slices = scaled.clamp_(0, self._slices - 1).floor_().float().add_(0.5).div_(self.tilings)
+        firsts = torch.arange(0, self.size, self.size // self.tilings).to(slices)
+        indices = firsts[:, None].repeat(1, len(points))
+        for axis, (places, moves) in enumerate(zip(slices, shifts.T / self.tilings, strict=True)):
+            indices.add_((places + moves[:, None].float()).floor_(), alpha=self.tiles**axis)
+        return SparseRows(indices.long().T, None, self.size)
 
     @property
     def centres(self) -> Tensor:
         middles = (lattice(self.tiles, len(self.low)) + 0.5) * self.tilings
-        return (middles - self._shifts(middles.device)[:, None]).flatten(0, 1) / self._slices
+        return (middles - self.shifts.cpu()[:, None]).flatten(0, 1) / self._slices
 
     @property
     def _slices(self) -> int:
         return (self.tiles - 1) * self.tilings + 1
-
-    def _shifts(self, device: torch.device) -> Tensor:
-        """(tilings, k) in slices. Odd steps keep the grids off the diagonal."""
-        steps = 2 * torch.arange(len(self.low), device=device) + 1
-        return torch.arange(self.tilings, device=device)[:, None] * steps % self.tilings

@@ -274,9 +274,9 @@ def shuffled(count: int, batch_size: int, seed: int) -> Iterator[Tensor]:
         yield from torch.randperm(count, generator=generator).tensor_split(-(-count // batch_size))
 
 
-def require_finite(total: Tensor) -> float:
-    """The value of a loss that has not diverged."""
-    if not math.isfinite(value := total.item()):
+def require_finite(total: Tensor, least: float = math.inf) -> float:
+    """The value of a loss that has not diverged from the ``least`` that it has been."""
+    if not abs(value := total.item()) < 1e6 * (abs(least) + 1):
         raise ValueError("The descent diverged. Lower the optimiser's learning rate.")
     return value
 

@@ -1,41 +1,25 @@
 """The covariance of the first stage's prior: a mixture of shapes, each with a scale to learn."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..bellman.operators import Operator
-from ..models.prior import GaussianPrior
+from ..bellman.operators import Matrix, Operator
 from .equations import Equations
-from .shapes import PROBES, Shape, mixture, offset_shape, prior_shape
+from .shapes import Kernel, Shape, offset_shape
 from .statistics import Statistics
 
 SUMMED = 2  # shapes, the roughest ones, that also describe the rewards
 
 
-class Scales(NamedTuple):
-    """What the loss's own parameters set.
+class Shapes:
+    """The shapes of K over the weights in use, by their role. Each gives values a variance of 1.
 
-    Attributes:
-        shapes: the scales of the direct shapes, of the summed ones, and of the bias's.
-        single: a scale for each weight in use, if the structure is sparse; else empty.
-        noises: the variance of the noise in each kind of equation.
-    """
-
-    shapes: Tensor
-    single: Tensor
-    noises: Tensor
-
-
-class Covariance:
-    """K, over the weights in use. Each shape gives the values of logged states a variance of 1.
-
-    *Direct* shapes describe the values. *Summed* shapes describe the rewards, and are summed along
-    the dynamics: two tasks' values differ by such a sum, so states that lead to one another have
-    alike errors, wherever their features lie.
+    *Direct* shapes describe the values; with several actions, the same ones are also *shared* by
+    all. *Summed* shapes describe the rewards, and are summed along the dynamics: two tasks' values
+    differ by such a sum, so states that lead to one another have alike errors, wherever their
+    features lie. With a sparse structure, each *single* weight has a scale too.
 
     Temporal differences also err by a *bias*, where the features cannot express V^π or the states
     are not Markov. Returns from first states do not. So given both kinds, the first sees θ + β,
@@ -44,11 +28,13 @@ class Covariance:
     Args:
         steps: the equations of temporal differences.
         independent, smooth: the shapes of the features.
-        structure: which shapes to take; see `PlugInLoss`.
-        priors: those whose own covariances are further shapes.
+        structure: which of them to take; see `PlugInLoss`.
+        priors: the shapes of the priors' own covariances.
 
     Attributes:
         constant: weights for all features of a state, whose value is about 1 everywhere.
+        summing: from the weights of a reward to those of its sum, less the mean of that.
+        counts: the scales of the direct, shared, prior, summed and bias shapes, and single weights.
     """
 
     def __init__(
@@ -58,109 +44,82 @@ class Covariance:
         independent: Shape,
         smooth: list[Shape],
         structure: str,
-        priors: Sequence[GaussianPrior],
+        priors: Sequence[Shape],
     ) -> None:
-        self._found, self._steps, self._size = found, steps, len(found.weights)
-        self.constant = _fitted_constant(found, steps)
-        self._variances = independent.variances(self._size)
+        self.actions, self.constant = found.actions, _fitted_constant(found, steps)
         offset = offset_shape(self.constant, found.used)
         plain = [] if structure == "smooth" and smooth else [independent]
-        direct = [offset, *plain, *(smooth if structure in ("auto", "smooth") else [])]
-        self.direct = with_shared(direct, found.actions)
-        self.direct += [prior_shape(each, found.weights).normalised(steps.sums) for each in priors]
-        self.bias = [offset, independent] * (len(found.sums) - 1)
-        self.summed: list[Shape] = []
-        if structure == "auto":
-            self._later, self._mean = steps.dynamics()
-            rewards = [independent, *smooth][:SUMMED]
-            if found.tabular and len(steps.information):
-                rewards[1:] = map(self._presummed, rewards[1:])
-            self.summed = [self._normalised(shape) for shape in rewards]
-        self.counts = [len(self.direct), len(self.summed), len(self.bias)]
-
-    def times(self, scales: Scales, columns: Tensor) -> Tensor:
-        """K times (d, j) columns."""
-        direct, summed, _ = scales.shapes.split(self.counts)
-        image = mixture(self.direct, direct, columns)
+        self.direct = [offset, *plain, *(smooth if structure in ("auto", "smooth") else [])]
+        self.priors, self.bias = priors, [offset, independent] * (len(found.sums) - 1)
+        self.summed = [independent, *smooth][: SUMMED * (structure == "auto")]
+        self.single = independent.diagonal.repeat(found.actions * (structure == "sparse"))
         if self.summed:
-            image = image + self._sum @ mixture(self.summed, summed, self._sum.T @ columns)
-        return image + self.single(scales)[:, None] * columns if len(scales.single) else image
-
-    def bias_times(self, scales: Scales, columns: Tensor) -> Tensor:
-        """The same for the covariance of β."""
-        return mixture(self.bias, scales.shapes.split(self.counts)[2], columns)
+            one, mean = self.constant[found.used].repeat(found.actions), steps.sums.phi
+            summing = steps.summing(tabular=found.tabular)
+            self.summing = _centred(summing, one, mean / steps.sums.count)
+        shared = self.direct * (found.actions > 1)
+        roles = (self.direct, shared, priors, self.summed, self.bias, self.single)
+        self.counts = [len(role) for role in roles]
 
     def images(self, rows: Tensor, biased: Tensor) -> Tensor:
-        """(scales, p, p) what each scale adds to the covariance of ``rows``·θ + ``biased``·β."""
-        rewards = self._sum.T @ rows.T if self.summed else rows.T
-        parts = (self.direct, rows.T), (self.summed, rewards), (self.bias, biased.T)
-        return torch.stack(
-            [shape.between(columns) for shapes, columns in parts for shape in shapes]
-        )
+        """(shapes, p, p) what each adds to the covariance of (p, d) ``rows``·θ + ``biased``·β."""
 
-    def single(self, scales: Scales) -> Tensor:
-        """The variances that a sparse structure gives to single weights."""
-        return self._variances * (scales.single if len(scales.single) else 0)
+        def each(weights: Tensor) -> Tensor:
+            return weights.contiguous().unflatten(1, (self.actions, -1))
 
-    def variances(self, scales: Scales, *, own: bool, biased: bool = False) -> Tensor:
-        """About each weight's variance, or only the part that it shares with no other."""
-        shapes = [*self.direct, *self.summed, *(self.bias if biased else [])]
-        parts = torch.stack([shape.variances(self._size, own=own) for shape in shapes])
-        return scales.shapes[: len(parts)] @ parts + self.single(scales) + 1e-280
-
-    def extended(self, scales: Scales, vector: Tensor) -> Tensor:
-        """K times a vector over the weights in use, for all the weights, in use or not."""
-        found, steps = self._found, self._steps
-        image = self.times(scales, vector[:, None])[:, 0]
-        if len(found.used) == len(found.sizes):
-            return image
-        direct, summed, _ = scales.shapes.split(self.counts)
-        whole = vector.new_zeros(found.actions, len(found.sizes))
-        terms = [(shape, scale * vector) for shape, scale in zip(self.direct, direct, strict=True)]
+        found = [shape.between(each(rows)) for shape in self.direct]
+        found += [shape.between(each(rows).sum(1)) for shape in self.direct[: self.counts[1]]]
+        found += [shape.between(rows) for shape in self.priors]
         if self.summed:
-            back = self._sum.T @ vector
-            rewards = mixture(self.summed, summed, back[:, None])[:, 0]
-            terms += [(shape, s * back) for shape, s in zip(self.summed, summed, strict=True)]
-            terms += [(shape, steps.source(self._later @ rewards)) for shape in steps.usual]
-            whole = whole - self._mean @ rewards * self.constant
-        for extend in dict.fromkeys(shape.extend for shape, _ in terms):
-            if extend is not None:  # several shapes may have one factor, which is slow to extend
-                loads = [shape.loads(part) for shape, part in terms if shape.extend is extend]
-                whole = whole + extend(sum(loads[1:], loads[0]))
-        return whole.flatten().index_put((found.weights,), image)
-
-    @property
-    def _sum(self) -> Operator:
-        """From the weights of a reward to those of its sum along the dynamics, less its mean."""
-        tests, later, mean = self._steps.tests, self._later, self._mean
-        one = self.constant[self._found.used].repeat(self._found.actions)
-        return Operator(
-            lambda x: x + tests @ (later @ x) - one.outer(mean @ x),
-            lambda x: x + later.T @ (tests.T @ x) - mean.outer(one @ x),
-        )
-
-    def _presummed(self, shape: Shape) -> Shape:
-        actions = self._found.actions
-        factor = self._steps.presummed(shape.factor.repeat(actions, 1), self._later)
-        return replace(shape, diagonal=shape.diagonal.repeat(actions), factor=factor)
-
-    def _normalised(self, shape: Shape) -> Shape:
-        sums, generator = self._steps.sums, torch.Generator().manual_seed(0)
-        values = self._sum @ shape.draw(self._size, PROBES, generator)
-        variance = float(sums.energy(values)) / PROBES / sums.count
-        return replace(shape, scale=shape.scale / variance if variance > 1e-12 else 0.0)
+            rewards = each((self.summing.T @ rows.T).T)
+            found += [shape.between(rewards) for shape in self.summed]
+        return torch.stack(found + [shape.between(each(biased)) for shape in self.bias])
 
 
-def with_shared(shapes: list[Shape], actions: int) -> list[Shape]:
-    """With several actions, each shape also says how their values vary together."""
-    return shapes + [replace(shape, shared=True) for shape in shapes if actions > 1]
+class Covariance:
+    """K, and the covariance ``bias`` of β if there is one, at some scales of the `Shapes`."""
+
+    def __init__(self, shapes: Shapes, scales: Tensor) -> None:
+        direct, shared, priors, summed, bias, single = scales.split(shapes.counts)
+        self.direct = Kernel(shapes.direct, direct, shapes.actions, shared)
+        self.bias = Kernel(shapes.bias, bias, shapes.actions) if len(bias) else None
+        self._summed = Kernel(shapes.summed, summed, shapes.actions) if len(summed) else None
+        self._shapes, self._parts = shapes, [self.direct]
+        if len(priors):
+            self._parts.append(Kernel(shapes.priors, priors, 1))
+        if len(single):
+            variances = Shape.independent(shapes.single * single)
+            self._parts.append(Kernel([variances], single.new_ones(1), 1))
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        first, *others = (part @ columns for part in self._parts)
+        if self._summed is not None:
+            summing = self._shapes.summing
+            others.append(summing @ (self._summed @ (summing.T @ columns)))
+        return sum(others, first)
+
+    def variances(self, *, own: bool) -> Tensor:
+        """About each weight's variance, or only the part that it shares with no other."""
+        parts = [part.variances(own=own) for part in (*self._parts, self._summed) if part]
+        return torch.stack(parts).sum(0) + 1e-280
+
+
+def _centred(matrix: Matrix, one: Tensor, mean: Tensor) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix - one.outer(mean @ matrix)
+    means = matrix.T @ mean
+    return Operator(
+        lambda x: (matrix @ x).addr_(one, means @ x, alpha=-1),
+        lambda x: (matrix.T @ x).addr_(means, one @ x, alpha=-1),
+    )
 
 
 def _fitted_constant(found: Statistics, steps: Equations) -> Tensor:
-    """The features' constant, corrected by a regression of 1 on the leading test functions."""
-    sums, tests, pooled = steps.sums, steps.tests, steps.pooled
+    """The features' constant, corrected by a regression of 1 on the leading functions."""
+    sums, tests = steps.sums, steps.tests
     missed = sums.phi - sums.phi_phi @ found.constant[found.used].repeat(found.actions)
-    fits = tests @ (missed @ tests * pooled / (pooled + 1e-9 * pooled[:1]))
+    if missed.norm() <= 1e-9 * sums.phi.norm():
+        return found.constant
     shares = sums.squares.view(found.actions, -1).sum(1) + 1e-300
-    correction = shares @ fits.view(found.actions, -1) / shares.sum()
+    correction = shares @ (tests @ (missed @ tests)).view(found.actions, -1) / shares.sum()
     return found.constant.index_add(0, found.used, correction)

@@ -98,7 +98,8 @@ def descend(
                     report(loss.terms(posterior), True)
             batched = phase.batched and batch_size is not None
             if not objective.parameters:
-                value = phase.terms(None)["total"].item()
+                with torch.no_grad():
+                    value = phase.terms(None)["total"].item()
             elif optimizer is not None or batched:
                 batches = loss.batches(batch_size, seed=seed) if batch_size and batched else None
                 value = _follow(objective, optimizer or _adam, steps, batches or repeat(None))
@@ -242,13 +243,13 @@ def _follow(
 ) -> float:
     """Take a torch optimiser's steps, and return the last loss on all the data."""
     phase, optimizer = objective.phase, factory(objective.parameters)
-    rates, flat = [group["lr"] for group in optimizer.param_groups], False
+    rates, flat, least = [group["lr"] for group in optimizer.param_groups], False, math.inf
 
     def closure() -> Any:
-        nonlocal flat
+        nonlocal flat, least
         optimizer.zero_grad()
         terms = phase.terms(batch)
-        require_finite(terms["total"])
+        least = min(least, require_finite(terms["total"]))
         terms["total"].backward(inputs=objective.parameters)
         if objective.evaluations == before:
             objective.report(terms, whole=batch is None)
@@ -268,7 +269,7 @@ def _follow(
     with torch.no_grad():
         terms = phase.terms(None)
     objective.report(terms, whole=True)
-    return require_finite(terms["total"])
+    return require_finite(terms["total"], least)
 
 
 def _adam(parameters: list[nn.Parameter]) -> "torch.optim.Optimizer":

@@ -1,217 +1,205 @@
 """The sample's Bellman equations, as noisy linear observations of the weights."""
 
 import math
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..bellman.operators import Operator
+from ..bellman.operators import Matrix, Operator, written_out
 from ..bellman.sums import Sums
 from ..models.base import cholesky
-from .shapes import PROBES, Shape, mixture
+from .shapes import Kernel, white_noise
 
-THIN = 60.0  # an equation on this many rows counts half, if next states are wholly random
-MANY = 300  # equations; among more, all are thin, and doubting them all would only shrink the fit
-MOST_LEADING = 512
-LEADING_ENTRIES = 2**20  # in their test functions, beyond which there are fewer
-DYNAMICS_RIDGE = 0.3  # in rows
-MOST_SWEEPS = 100
+THIN = 200.0  # τ in rows, where next states are wholly random and the rows are few
+PLENTY = 3.0  # τ halves when the rows reach the squared number of equations, over this
+MANY = 75  # equations; among more, all are thin, and doubting them all would only shrink the fit
+LEAST_RIDGE = 1e-8  # in rows
+DYNAMICS_RIDGE = 0.5  # in rows, times the equations for each row
+PROBES = 8  # random vectors that estimate a trace
+REGRESSION_STEPS = 4
+MOST_LEADING, LEADING_ENTRIES = 512, 2**22  # test functions, and the numbers in them
+MOST_SWEEPS, SWEPT_ENTRIES, UNSWEPT = 100, 2**20, 1e-3
 
 
 class Equations:
-    """Σφ(y - ψᵀθ) = noise for one kind of target, recombined so that the noises are independent.
+    """Φᵀy = ΦᵀΨθ + noise for one kind of target, where the noise has the covariance σ²(G + τU⁻¹).
 
-    The *leading* equations weigh the rows' residuals by test functions that are orthogonal on the
-    sample, in order of how many rows a smooth function of their shape pools. There are at least
-    about √n. If they leave anything out, each feature adds one more equation: its own, less what
-    the leading ones say of it. So nothing need be d × d, and no equation is lost.
+    G = ΦᵀΦ would be its covariance at the true weights. But the noise of the next states is in the
+    matrix too, and a fit could cancel that by making the values flat. So an equation is trusted
+    less if it pools fewer than about τ rows, counting those of states that U makes alike.
 
-    An equation that pools few rows is trusted less: its own noise is in its matrix too, and a fit
-    could cancel that noise by making the values flat.
+    Regressions on the features are exact if the sums are `Sums.small`. Otherwise they are exact on
+    some smooth *leading* functions, and take what each feature adds to those as independent.
 
     Args:
-        usual: shapes whose sum says which functions are smooth; the first is the independent one.
-        leading: how many leading equations to take at least, if there are as many.
+        usual: U, a covariance of the weights that says which functions are smooth.
+        tested: how many smooth functions to take for `sample`, beside half as many random ones.
 
     Attributes:
-        tests: (d, p) the leading test functions, each with a sum of squares of 1 over the rows.
-        pooled: (p,) how many rows each pools.
-        information: (d,) about the precision that the other equations give each weight.
+        tests, images, ahead: (d, p) the leading functions T, with TᵀGT = I; GT; and ΨᵀΦT.
+        rank: about the number of independent equations.
+        thin: τ.
+        rest: (d,) about the diagonal of G beyond the leading functions.
     """
 
-    def __init__(self, sums: Sums, usual: list[Shape], leading: int) -> None:
-        self.sums, self.usual = sums, usual
-        size, generator = len(sums.phi), torch.Generator().manual_seed(0)
+    def __init__(self, sums: Sums, usual: Kernel, tested: int) -> None:
+        self.sums, self.usual, size = sums, usual, len(sums.phi)
         wanted = min(math.isqrt(sums.count), MOST_LEADING, LEADING_ENTRIES // size)
-        wanted = max(wanted, leading)
-        draws = sums.phi.new_zeros(size, max(min(wanted, size), PROBES))
-        for shape in usual:
-            draws += shape.draw(size, draws.shape[1], generator)
-        variances = usual[0].variances(size)
-        self.tests, self._images, self.pooled = _orthogonal(sums, usual, draws[:, :size], variances)
-        self._measure_the_rest()
-        thin = THIN * self._scatter(draws[:, :PROBES]) / (1 + (self.rank / MANY) ** 2)
-        # The flattening fades as the rows outgrow the squared number of equations.
-        plenty = sums.count / max(self.rank, 1) ** 2
-        self._trust = (1 + thin / (self.pooled + plenty)).rsqrt()
-        pooled = variances[: len(self._noise)] * self._noise
-        self._weights = self._precision.sqrt() * (1 + thin / (pooled + plenty)).rsqrt()
-        self.information = (self._weights * self._noise).square()
+        smooth = tested if sums.small else max(wanted, tested)
+        draws = usual.draw(max(min(smooth, size), PROBES))
+        self._smooth = min(smooth, size)
+        leading = self._orthogonal(self._leading_functions(draws, tested // 2))
+        self.tests, self.images, self.ahead = leading
+        if sums.small:
+            identity = torch.ones_like(sums.phi).diag()
+            root = cholesky(self._with_ridge(sums.phi_phi, LEAST_RIDGE), 1e-14)
+            self.tests = torch.linalg.solve_triangular(root, identity, upper=False).T
+            self.images = sums.phi_phi @ self.tests
+        self.rank, self.rest = self._measure_the_rest()
+        if sums.rows is not None and self.rest.any():  # with so few rows, count what noise explains
+            noise = sums.rows[0].T @ white_noise(draws, sums.count, PROBES, seed=3).sign()
+            self.rank = self._explained(noise) / PROBES
+        fading = 1 + PLENTY * sums.count / max(self.rank, 1) ** 2 + (self.rank / MANY) ** 2
+        self.thin = THIN * self._scatter(draws[:, :PROBES]) ** 2 / fading + LEAST_RIDGE
+        independent = range(min(self.ahead.shape[1], math.ceil(self.rank - 0.01)))
+        chosen = [*independent[:tested], *independent[self._smooth :]]
+        self._sampled = [part[:, chosen] for part in leading]
 
-    def whiten(self, sums: Tensor) -> Tensor:
-        """Recombine (d, j) sums over the rows into the equations, the leading ones first."""
-        leading = self.tests.T @ sums
-        parts = self._trust[:, None] * leading, self._weights[:, None] * self._rest(sums, leading)
-        return torch.cat(parts)
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """H and y of a few combinations y = Hθ + noise, whose noises are independent and equal."""
+        tests, images, ahead = self._sampled
+        root = cholesky(tests.T @ (images + self.thin * self.usual.solve(tests)))
+        both = torch.cat([ahead, (self.sums.phi_y @ tests)[None]])
+        both = torch.linalg.solve_triangular(root, both.T, upper=False)
+        return both[:, :-1], both[:, -1]
 
-    @cached_property
-    def vector(self) -> Tensor:
-        """The left side y of y = Hθ + noise."""
-        return self.whiten(self.sums.phi_y[:, None])[:, 0]
+    def noise(self, columns: Tensor) -> Tensor:
+        """(G + τU⁻¹) times (d, j) columns."""
+        return self.sums.phi_phi @ columns + self.thin * self.usual.solve(columns)
 
-    @cached_property
-    def leading(self) -> Tensor:
-        """(p, d) the leading rows of H."""
-        return (self.sums.phi_psi.T @ (self.tests * self._trust)).T
+    def dense_noise(self) -> Tensor:
+        """That matrix itself."""
+        return self._with_ridge(self.sums.phi_phi, self.thin)
 
-    @cached_property
-    def dense(self) -> Tensor:
-        """All of H."""
-        return self.matrix @ torch.ones_like(self.sums.phi).diag()
-
-    @property
-    def matrix(self) -> Operator:
-        """H, by its products."""
-
-        def transposed(columns: Tensor) -> Tensor:
-            leading, rest = columns.tensor_split([len(self.pooled)])
-            leading, rest = self._trust[:, None] * leading, self._weights[:, None] * rest
-            if not len(rest):
-                return self.sums.phi_psi.T @ (self.tests @ leading)
-            return self.sums.phi_psi.T @ (rest + self.tests @ (leading - self._images.T @ rest))
-
-        return Operator(lambda columns: self.whiten(self.sums.phi_psi @ columns), transposed)
-
-    def sample(self, count: int) -> tuple[Tensor, Tensor]:
-        """The rows of H and of y of ``count`` leading equations, and of random sums of the rest.
-
-        Without those sums, a prior that suits only the leading equations would pass unchallenged.
-        """
-        rows, sides = self.leading[:count], self.vector[: len(self.pooled)][:count]
-        sums = min(count // 3, round(self.rank) - len(self.pooled))
-        if sums <= 0:
-            return rows, sides
-        tests = self._weights[:, None] * _signs(self._weights, sums)
-        tests = tests - self.tests @ (self._images.T @ tests)
-        trust = (self._weights.square() @ self._noise / self._noise.count_nonzero()).sqrt()
-        tests = tests @ cholesky(tests.T @ (self.sums.phi_phi @ tests), 1e-9).inverse().T * trust
-        return (
-            torch.cat([rows, (self.sums.phi_psi.T @ tests).T]),
-            torch.cat([sides, self.sums.phi_y @ tests]),
-        )
-
-    def unexplained(self, weights: Tensor) -> tuple[Tensor, float]:
+    def unexplained(self, weights: Tensor) -> tuple[float, float]:
         """The summed squared residual that no other weights could explain, and its freedom."""
-        explained = self._explained((self.sums.phi_y - self.sums.phi_psi @ weights)[:, None])
-        total = self.sums.count * self.sums.squared_error(weights)
-        return (total - explained).clamp(min=0), max(self.sums.count - self.rank, 0)
+        sums, (energy, steps) = self.sums, self.sums.differences(weights[:, None])
+        total = float(sums.y_y - 2 * sums.psi_y @ weights) + energy
+        explained = self._explained(sums.phi_y[:, None] - steps)
+        return max(total - explained, 0), max(sums.count - self.rank, 0)
 
-    def dynamics(self) -> tuple[Tensor, Tensor]:
-        """How a reward sums along a regression of the next features on the leading test functions.
+    def summing(self, *, tabular: bool) -> Matrix:
+        """From the weights of a reward to those of its discounted sum along the dynamics.
 
-        Returns:
-            The (p, d) map from the reward's weights to the sum of all later rewards, in terms of
-            those functions; and the (d,) map to the mean of the whole sum over the rows.
+        The dynamics are a ridge regression of the next features on the leading functions. For a
+        large table, the first steps are instead taken from state to state, until little is left
+        that those functions would miss.
         """
-        system = torch.ones_like(self.pooled).diag() - self._ahead @ self.tests
-        later = torch.linalg.inv_ex(system)[0].nan_to_num(0, 0, 0) @ self._ahead
-        return later, (self.sums.phi + self.sums.phi @ self.tests @ later) / self.sums.count
+        sums = self.sums
+        ridge = DYNAMICS_RIDGE * max(self.rank, 1) / sums.count
+        if sums.small:
+            return _solved(*(self._with_ridge(x, ridge) for x in (sums.phi_psi, sums.phi_phi)))
+        # The random functions stay out, so that `sample` shows what this regression misses.
+        tests, images, ahead = (x[:, : self._smooth] for x in (self.tests, self.images, self.ahead))
+        system = (ahead + ridge * self.usual.solve(tests)).T @ tests
+        later, counts = _solved(system, (images - ahead).T), sums.squares[:, None]
+        shrunk = 1 / (counts + ridge)
 
-    def presummed(self, rewards: Tensor, later: Tensor) -> Tensor:
-        """For a table: the rewards that `dynamics` turns into the true sums of (d, j) rewards.
+        def onward(values: Tensor) -> Tensor:
+            return (sums.phi_psi @ values).addcmul_(counts, values, value=-1).mul_(-shrunk)
 
-        The leading functions alone would miss the fine detail of a sum, which value iteration adds.
-        """
-        counts, rough = self.sums.squares[:, None], self.tests @ (later @ rewards)
-        values, fixed = (
-            rewards + rough,
-            rewards + rough * DYNAMICS_RIDGE / (counts + DYNAMICS_RIDGE),
-        )
-        for _ in range(MOST_SWEEPS):
-            ahead = (counts * values - self.sums.phi_psi @ values) / (counts + DYNAMICS_RIDGE)
-            values, earlier = ahead.add_(fixed), values
-            if torch.dist(values, earlier) <= 0.01 * rewards.norm():
+        sweeps, left = 0, white_noise(counts, len(counts), 1) + 1
+        while tabular and sweeps < min(MOST_SWEEPS, max(SWEPT_ENTRIES // len(counts), 4)):
+            if sums.energy(left) - (images.T @ left).square().sum() < UNSWEPT * counts.sum():
                 break
-        return values - self.tests @ (self._ahead @ values)
+            sweeps, left = sweeps + 1, onward(left)
 
-    def source(self, amounts: Tensor) -> Tensor:
-        """The vector that the sum of the usual shapes turns into these amounts of the tests."""
-        return self._images @ (amounts / self.pooled)
+        def times(rewards: Tensor) -> Tensor:
+            rewards = rewards.contiguous()
+            total = torch.zeros_like(rewards)
+            for _ in range(sweeps):
+                total, rewards = total.add_(rewards), onward(rewards)
+            return total.add_(rewards).addmm_(tests, later @ rewards)
 
-    @cached_property
-    def _ahead(self) -> Tensor:
-        """(p, d) the regression of a function's discounted next value on the leading functions."""
-        shrinking = self.pooled / (self.pooled + DYNAMICS_RIDGE)
-        return shrinking[:, None] * (self._images.T - self.leading / self._trust[:, None])
+        def transposed_times(columns: Tensor) -> Tensor:
+            columns = columns.contiguous()
+            total = columns.addmm(later.T, tests.T @ columns)
+            for _ in range(sweeps):
+                total *= -shrunk
+                total = (sums.phi_psi.T @ total).addcmul_(counts, total, value=-1).add_(columns)
+            return total
 
-    def _rest(self, sums: Tensor, leading: Tensor) -> Tensor:
-        return sums - self._images @ leading if len(self._noise) else sums[:0]
+        return Operator(times, transposed_times)
 
-    def _measure_the_rest(self) -> None:
-        """Set the noise of the features' own equations, and the number of independent equations.
+    def _with_ridge(self, matrix: Matrix, ridge: float) -> Tensor:
+        return written_out(matrix, self.sums.phi).add(self.usual.precision, alpha=ridge)
 
-        Features that overlap repeat one another's equations, so each counts as much less.
+    def _leading_functions(self, draws: Tensor, more: int) -> Tensor:
+        """Functions that are smooth and well sampled, and then up to ``more`` random ones.
+
+        Without those, a prior that suits only the smooth functions would pass unchallenged.
         """
-        squares = self.sums.squares
-        units = squares.rsqrt().nan_to_num(0, 0, 0)[:, None]
-        left = ((squares - self._images.square().sum(1)) * units[:, 0] ** 2).sum()
-        self._noise = self._precision = squares[:0]
-        self.rank = float(len(self.pooled))
-        if left > 1e-9 * len(squares):
-            probes = units * _signs(squares, PROBES)
-            images = self.sums.phi_phi @ probes - self._images @ (self._images.T @ probes)
-            overlap = (units * images).square().sum() / (probes * images).sum().abs()
-            self._noise, self._precision = overlap * squares, units[:, 0] ** 2 / overlap
-            self.rank += float(left / overlap)
+        size, deviations = len(draws), self.usual.variances(own=True).sqrt()[:, None]
+        sampled = deviations * (self.sums.phi_phi @ draws[:, :size])
+        smooth = self.usual @ (torch.linalg.qr(sampled).Q / deviations)
+        random = white_noise(draws, size, min(more, size - self._smooth), seed=1)
+        random = random / (self.sums.squares[:, None] + deviations**-2).sqrt()
+        return torch.cat([smooth, random], 1)
 
-    def _explained(self, sums: Tensor) -> Tensor:
-        """The sum of squares of the regression on the features, of residuals with these sums."""
+    def _orthogonal(self, functions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        images, ahead = self.sums.tested_by(functions)
+        root = cholesky(functions.T @ (images + LEAST_RIDGE * self.usual.solve(functions)))
+        rotation = torch.linalg.inv(root).T
+        return functions @ rotation, images @ rotation, ahead @ rotation
+
+    def _measure_the_rest(self) -> tuple[float, Tensor]:
+        """Features that overlap repeat one another's equations, so each counts as much less."""
+        squares, images = self.sums.squares, self.images
+        rank, units = float((self.tests * images).sum()), squares.rsqrt().nan_to_num(0, 0, 0)
+        left = 0 if self.sums.small else float((squares - images.square().sum(1)) @ units.square())
+        if left <= 1e-9 * len(squares):
+            return rank, 0 * squares
+        probes = units[:, None] * white_noise(squares, len(squares), PROBES, seed=2).sign()
+        beyond = self._beyond(probes)
+        overlap = float((units[:, None] * beyond).square().sum() / (probes * beyond).sum().abs())
+        return rank + left / overlap, overlap * squares
+
+    def _explained(self, sums: Tensor) -> float:
+        """The sum of squares of the regression on the features, of residuals with these sums.
+
+        Beyond the leading functions, a few steps of conjugate gradients approach it from below.
+        """
         leading = self.tests.T @ sums
-        return leading.square().sum() + self._precision @ self._rest(sums, leading).square().sum(1)
+        found = float(leading.square().sum())
+        if not self.rest.any():
+            return found
+        left, units = sums - self.images @ leading, (1 / self.rest).nan_to_num(0, 0, 0)[:, None]
+        direction, size = torch.zeros_like(sums), math.inf
+        for _ in range(REGRESSION_STEPS):
+            size, earlier = float((units * left.square()).sum()), size
+            if size <= 1e-9 * found:
+                break
+            direction = units * left + size / earlier * direction
+            image = self._beyond(direction)
+            length = size / max(float((direction * image).sum()), 1e-9 * size)
+            found, left = found + length * size, left - length * image
+        return found
 
-    def _scatter(self, draws: Tensor) -> Tensor:
+    def _beyond(self, columns: Tensor) -> Tensor:
+        """G, less its part along the leading functions, times (d, j) columns."""
+        return self.sums.phi_phi @ columns - self.images @ (self.images.T @ columns)
+
+    def _scatter(self, draws: Tensor) -> float:
         """The share of ψᵀθ's energy that the state does not predict, for random weights θ.
 
         That is the noise in the equations' matrix: near 0 for smooth features of a deterministic
         task.
         """
         sums = self.sums
-        total = (sums.psi_psi @ draws * draws).sum() + 1e-300
-        share = (1 - self._explained(sums.phi_psi @ draws) / total).clamp(min=0)
-        return ((sums.count * share + 1) / (max(sums.count - self.rank, 0) + 1)).clamp(max=1)
+        total, steps = sums.differences(draws)
+        share = max(1 - self._explained(steps) / (total + 1e-300), 0)
+        return min((sums.count * share + 1) / (max(sums.count - self.rank, 0) + 1), 1)
 
 
-def _signs(like: Tensor, count: int) -> Tensor:
-    """(len(like), count) random signs, the same each time."""
-    generator = torch.Generator().manual_seed(1)
-    return 2 * torch.randint(2, (len(like), count), generator=generator).to(like) - 1
-
-
-def _orthogonal(
-    sums: Sums, usual: list[Shape], draws: Tensor, variances: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Test functions T with TᵀGT = I, GT, and the eigenvalues of KG that they belong to, falling.
-
-    K is the sum of ``usual``. They are sought among the images of random ``draws`` from it, which
-    is exact if those are as many as G has dimensions.
-    """
-    deviations = variances.sqrt()[:, None]
-    basis = torch.linalg.qr(deviations * (sums.phi_phi @ draws)).Q / deviations
-    tests = mixture(usual, draws.new_ones(len(usual)), basis)
-    tests = torch.linalg.solve_triangular(cholesky(basis.T @ tests), tests.T, upper=False).T
-    images = sums.phi_phi @ tests
-    pooled, vectors = torch.linalg.eigh(tests.T @ images)
-    kept = pooled > 1e-12 * pooled[-1]
-    rotation = (vectors[:, kept] / pooled[kept].sqrt()).flip(1)
-    return tests @ rotation, images @ rotation, pooled[kept].flip(0)
+def _solved(matrix: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_ex(matrix, columns)[0].nan_to_num(0, 0, 0)

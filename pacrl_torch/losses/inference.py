@@ -3,20 +3,21 @@
 import math
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..bellman.operators import written_out
 from ..bellman.solver import conjugate_residuals
 from ..models.base import PrecisionForm, cholesky
 from ..models.prior import GaussianPrior
-from .covariance import Covariance, Scales, with_shared
-from .equations import MOST_LEADING, Equations
-from .shapes import Shape, offset_shape, smooth_shapes
+from .covariance import Covariance, Shapes
+from .equations import Equations
+from .shapes import Kernel, Shape, offset_shape, prior_shape, smooth_shapes
 from .statistics import Statistics
 
-TESTED = (96, 48)  # leading equations of each kind that fit the loss's own parameters
+# So many smooth temporal differences fit the loss's own parameters: 2√d, within these limits.
+TESTED, TESTED_IF_SPARSE = (32, 96), 340  # a sparse structure has a scale for each weight
 # The iteration is checked at these steps. It stops when the values' squared change since the last
 # check is a small share of the error that the noise must leave, or of the way that they have come.
 CHECKS = [round(4 * 1.5**power) for power in range(17)]
@@ -24,22 +25,15 @@ NOISE, WAY = 0.1, 1e-4
 FEW_STEPS = 20  # where weights far outnumber the rows, more steps would only interpolate them
 
 
-class _Solved(NamedTuple):
-    """K⁻¹ times the posterior's step, and the precisions and ½ ln det Σ before and after it."""
-
-    pull: Tensor
-    before: tuple[Tensor, Tensor]
-    after: tuple[Tensor, Tensor]
-
-
 class Inference:
-    """Gaussian regression of the weights θ on one or two kinds of `Equations`, y = Hθ + noise.
+    """Gaussian regression of the weights θ on one or two kinds of `Equations`.
 
-    The work is done on the weights that the data uses. The others follow them through the
-    `Covariance`, whose arguments these are.
+    The work is done on the weights that the data uses. The others follow them through the direct
+    `Shapes`, whose arguments these are.
 
     Attributes:
-        tested: (p, d) the rows of H to which the loss's own parameters are fitted.
+        tested, sides: (p, d) H and (p,) y of the equations y = Hθ + noise to which the loss's own
+            parameters are fitted.
         kinds: (p,) 0 for an equation of temporal differences, 1 for one of returns.
     """
 
@@ -47,157 +41,153 @@ class Inference:
         self.found, steps = found, found.sums[0]
         independent = Shape.independent(found.sizes[found.used] ** -2).normalised(steps)
         smooth = [shape.normalised(steps) for shape in smooth_shapes(found)]
-        usual = [independent, offset_shape(found.constant, found.used), *smooth[:1]]
-        counts = (MOST_LEADING, MOST_LEADING) if structure == "sparse" else TESTED
-        # Where it costs little, every temporal difference leads, and the dynamics are exact.
-        leading = max(counts[0], MOST_LEADING**3 // len(steps.phi) ** 2), counts[1]
+        shapes = [independent, offset_shape(found.constant, found.used), *smooth[:1]]
+        ones = steps.phi.new_ones(len(shapes))
+        self._usual = Kernel(shapes, ones, found.actions, ones)
+        tested = min(max(2 * math.isqrt(len(steps.phi)), TESTED[0]), TESTED[1])
+        counts = (TESTED_IF_SPARSE,) * 2 if structure == "sparse" else (tested, tested // 2)
         self.equations = [
-            Equations(sums, with_shared(usual, found.actions), count)
-            for sums, count in zip(found.sums, leading, strict=False)
+            Equations(sums, self._usual, count)
+            for sums, count in zip(found.sums, counts, strict=False)
         ]
-        self.covariance = Covariance(
-            found, self.equations[0], independent, smooth, structure, priors
-        )
-        pairs = zip(self.equations, counts, strict=False)
-        rows, sides = zip(*(each.sample(count) for each, count in pairs), strict=True)
-        self.tested, self._vector = torch.cat(rows), torch.cat(sides)
+        own = [prior_shape(prior, found.weights).normalised(steps) for prior in priors]
+        self.shapes = Shapes(found, self.equations[0], independent, smooth, structure, own)
+        rows, sides = zip(*(each.sample() for each in self.equations), strict=True)
+        self.tested, self.sides = torch.cat(rows), torch.cat(sides)
         self.kinds = (torch.arange(len(self.tested)) >= len(rows[0])).long().to(steps.phi.device)
-        self._images = self.covariance.images(self.tested, self.tested * (1 - self.kinds)[:, None])
+        self._images = self.shapes.images(self.tested, self.tested * (1 - self.kinds)[:, None])
 
-    def surprise(self, predicted: Tensor, scales: Scales, unit: Tensor) -> Tensor:
-        """-ln p of the tested equations, up to a constant, if the prior's mean predicts these.
+    def spread(self, scales: Tensor, noises: Tensor) -> Tensor:
+        """(p, p) the covariance of the tested equations' left sides."""
+        images, count = self._images.flatten(1), len(self._images)
+        spread = (scales[:count] @ images).view(self._images.shape[1:]) + noises[self.kinds].diag()
+        if len(scales) > count:
+            spread = spread + self.tested * (self.shapes.single * scales[count:]) @ self.tested.T
+        return spread
 
-        ``unit`` is about the variance of their noise.
-        """
-        return gaussian_cost((self._vector - predicted) / unit.sqrt(), self._spread(scales) / unit)
-
-    def pilot(self, centre: Tensor, scales: Scales) -> Tensor:
+    def pilot(self, centre: Tensor, scales: Tensor, noises: Tensor) -> Tensor:
         """The posterior mean of the weights in use, given only the tested equations."""
-        residual = (self._vector - self.tested @ centre)[:, None]
-        pull = self.tested.T @ torch.cholesky_solve(residual, cholesky(self._spread(scales)))
-        return centre + self.covariance.times(scales, pull)[:, 0]
+        residual = (self.sides - self.tested @ centre)[:, None]
+        pull = self.tested.T @ torch.cholesky_solve(residual, cholesky(self.spread(scales, noises)))
+        return centre + (Covariance(self.shapes, scales) @ pull)[:, 0]
 
     def condition(
-        self, centre: Tensor, scales: Scales, *, dense: bool
+        self, centre: Tensor, scales: Tensor, noises: Tensor, *, dense: bool
     ) -> tuple[PrecisionForm, PrecisionForm]:
         """The prior whose mean for all weights is ``centre``, and the posterior given all rows.
 
         If ``dense``, their precisions are matrices, and gradients reach the arguments. Otherwise
-        only the diagonals are estimated. The posterior's mean is the same either way. The weights
-        that are not in use count as independent, with the mean variance of the others.
+        they are diagonals, and may be estimates. The posterior's mean is the same either way. The
+        weights that are not in use count as independent, with the mean variance of the others.
         """
-        weights, unused = self.found.weights, self.covariance.variances(scales, own=False).mean()
-        solved = (self._directly if dense else self._iteratively)(centre[weights], scales)
+        weights, covariance = self.found.weights, Covariance(self.shapes, scales)
+        solve = self._directly if dense or self.found.sums[0].small else self._iteratively
+        step, *precisions = solve(centre[weights], covariance, noises)
+        unused, whole = covariance.variances(own=False).mean(), step
+        if len(weights) < len(centre):
+            whole = covariance.direct.extend(step[:, None])[:, 0].index_put((weights,), step)
 
-        def form(mean: Tensor, precision: Tensor, log_volume: Tensor) -> PrecisionForm:
+        def form(mean: Tensor, precision: Tensor) -> PrecisionForm:
             whole = (1 / unused).expand(len(mean))
-            index = (weights[:, None], weights) if dense else (weights,)
-            whole = (whole.diag() if dense else whole).index_put(index, precision)
-            more = (len(mean) - len(weights)) * unused.log() / 2
-            return PrecisionForm(mean, whole, log_volume + more)
+            if dense:
+                index = weights[:, None], weights
+                return PrecisionForm(mean, whole.diag().index_put(index, precision))
+            diagonal = precision if precision.ndim == 1 else precision.diagonal()
+            return PrecisionForm(mean, whole.index_put((weights,), diagonal))
 
-        mean = centre + self.covariance.extended(scales, solved.pull)
-        return form(centre, *solved.before), form(mean, *solved.after)
+        return form(centre, precisions[0]), form(centre + whole, precisions[1])
 
-    def _spread(self, scales: Scales) -> Tensor:
-        """The covariance of the tested equations' left sides."""
-        spread = torch.tensordot(scales.shapes, self._images, 1) + scales.noises[self.kinds].diag()
-        if len(scales.single):
-            spread = spread + self.tested * self.covariance.single(scales) @ self.tested.T
-        return spread
-
-    def _directly(self, centre: Tensor, scales: Scales) -> _Solved:
+    def _directly(
+        self, centre: Tensor, covariance: Covariance, noises: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The step from the prior's mean to the posterior's, and the two precisions."""
         identity = torch.ones_like(centre).diag()
-        prior = cholesky(self.covariance.times(scales, identity) + 1e-280 * identity, 1e-11)
-        parts = [
-            torch.cat([each.dense, (each.vector - each.dense @ centre)[:, None]], 1) / noise.sqrt()
-            for each, noise in zip(self.equations, scales.noises, strict=True)
-        ]
-        if self.covariance.bias:
-            bias = parts[0][:, :-1] @ self.covariance.bias_times(scales, parts[0][:, :-1].T)
-            noise = cholesky(bias + torch.ones_like(bias.diagonal()).diag())
-            parts[0] = torch.linalg.solve_triangular(noise, parts[0], upper=False)
-        matrix, residual = torch.cat(parts).tensor_split([-1], 1)
-        precision = prior.cholesky_inverse()
-        root = cholesky(precision + matrix.T @ matrix, 1e-15)
-        step = torch.cholesky_solve(matrix.T @ residual, root)
-        return _Solved(
-            torch.cholesky_solve(step, prior)[:, 0],
-            (precision, prior.diagonal().log().sum()),
-            (root @ root.T, -root.diagonal().log().sum()),
-        )
+        before = cholesky(covariance @ identity + 1e-280 * identity, 1e-11).cholesky_inverse()
+        after, pull = before, torch.zeros_like(centre)
+        for kind, each in enumerate(self.equations):
+            matrix = written_out(each.sums.phi_psi, centre)
+            noise = noises[kind] * each.dense_noise()
+            if kind == 0 and covariance.bias is not None:
+                noise = noise + matrix @ (covariance.bias @ matrix.T)
+            both = torch.cat([matrix, (each.sums.phi_y - matrix @ centre)[:, None]], 1)
+            both = torch.linalg.solve_triangular(cholesky(noise, 1e-14), both, upper=False)
+            product = both[:, :-1].T @ both
+            after, pull = after + product[:, :-1], pull + product[:, -1]
+        return torch.cholesky_solve(pull[:, None], cholesky(after, 1e-15))[:, 0], before, after
 
     @torch.no_grad()
-    def _iteratively(self, centre: Tensor, scales: Scales) -> _Solved:
-        own, whole = (self.covariance.variances(scales, own=own) for own in (True, False))
-        before = 1 / (own + 1e-9 * whole)
-        after = before.clone()
-        for each, noise in zip(self.equations, scales.noises, strict=True):
-            after += each.leading.square().sum(0) / noise
-            after[: len(each.information)] += each.information / noise
-        pull = self._pull(centre, scales)
-        return _Solved(pull, (before, -before.log().sum() / 2), (after, -after.log().sum() / 2))
+    def _iteratively(
+        self, centre: Tensor, covariance: Covariance, noises: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The same with diagonal precisions. The step is KAᵀ(AKAᵀ + noise)⁻¹(Φᵀy - A·centre).
 
-    def _pull(self, centre: Tensor, scales: Scales) -> Tensor:
-        """Hᵀ(HKHᵀ + noise)⁻¹(y - H·centre), by iteration.
-
-        The rough solver is exact for the leading equations, and takes the others as independent
-        once those are known.
+        The rough solver is exact along the leading functions, and diagonal beyond them.
         """
-        equations, covariance = self.equations, self.covariance
-        sizes = [len(each.vector) for each in equations]
-        noises = scales.noises.repeat_interleave(self.kinds.new_tensor(sizes))[:, None]
+        equations, steps, size = self.equations, self.equations[0], len(centre)
+        own, usual = covariance.variances(own=True), self._usual.variances(own=True)
 
         def pulls(columns: Tensor) -> list[Tensor]:
-            return [e.matrix.T @ x for e, x in zip(equations, columns.split(sizes), strict=True)]
+            parts = zip(equations, columns.split(size), strict=True)
+            return [each.sums.phi_psi.T @ part for each, part in parts]
 
-        def images(first: Tensor, *others: Tensor) -> Tensor:
-            step = covariance.times(scales, sum(others, first))
-            steps = step + covariance.bias_times(scales, first), step
-            return torch.cat([e.matrix @ x for e, x in zip(equations, steps, strict=False)])
+        def signal(first: Tensor, *others: Tensor) -> Tensor:
+            step = covariance @ sum(others, first)
+            seen = step if covariance.bias is None else step + covariance.bias @ first, step
+            return torch.cat([e.sums.phi_psi @ x for e, x in zip(equations, seen, strict=False)])
 
-        leads = torch.cat([torch.arange(len(e.vector)) < len(e.pooled) for e in equations])
-        leading, rest = (mask.nonzero()[:, 0].to(centre.device) for mask in (leads, ~leads))
-        rows = torch.cat([each.leading for each in equations]).T
-        first = rows * (leading < sizes[0])
-        block = images(first, rows - first)
-        whitener = cholesky(block[leading] + noises[leading, 0].diag()).inverse()
-        cross = whitener @ block[rest].T
-        own = (covariance.variances(scales, own=True, biased=biased) for biased in (True, False))
-        seen = [
-            e.information * v[: len(e.information)] for e, v in zip(equations, own, strict=False)
-        ]
-        diagonal = torch.cat(seen)[:, None] + noises[rest]
+        def times(columns: Tensor) -> Tensor:
+            parts = zip(equations, noises, columns.split(size), strict=True)
+            return signal(*pulls(columns)) + torch.cat([s * e.noise(x) for e, s, x in parts])
+
+        before = 1 / (own + 1e-9 * covariance.variances(own=False))
+        after, noise_images, diagonals = before, [], []
+        # A table's G is diagonal, so only the smoothest functions are hard for the iteration.
+        lead = slice(TESTED[0] if self.found.tabular else None)
+        for each, noise in zip(equations, noises, strict=True):
+            trust = each.sums.squares / (each.sums.squares + each.thin / usual)
+            after = after + trust * (each.ahead.square().sum(1) + each.rest) / noise
+            noise_images.append(
+                noise
+                * each.images[:, lead].add(self._usual.solve(each.tests[:, lead]), alpha=each.thin)
+            )
+            diagonals.append(own * each.rest**2 + noise * (each.rest + each.thin / usual))
+        tests, diagonal = (
+            torch.block_diag(*(e.tests[:, lead] for e in equations)),
+            torch.cat(diagonals),
+        )
+        images = signal(*torch.block_diag(*(e.ahead[:, lead] for e in equations)).split(size))
+        images += torch.block_diag(*noise_images)
+        root = cholesky(tests.T @ images)
 
         def roughly(columns: Tensor) -> Tensor:
-            found, known = torch.empty_like(columns), whitener @ columns[leading]
-            found[rest] = others = (columns[rest] - cross.T @ known) / diagonal
-            found[leading] = whitener.T @ (known - cross @ others)
-            return found
+            amounts = torch.cholesky_solve(tests.T @ columns, root)
+            rest = (columns - images @ amounts) / diagonal[:, None]
+            return rest + tests @ (amounts - torch.cholesky_solve(images.T @ rest, root))
 
-        residual = torch.cat([each.vector - each.matrix @ centre for each in equations])[:, None]
-        solutions = conjugate_residuals(lambda x: images(*pulls(x)) + noises * x, residual, roughly)
-        solved, earlier, steps = 0 * residual, 0 * centre[:, None], equations[0]
-        most = FEW_STEPS if len(centre) > 4 * steps.sums.count else CHECKS[-1]
-        for count, solved in enumerate(islice(solutions, most), start=1):
+        residual = torch.cat([e.sums.phi_y - e.sums.phi_psi @ centre for e in equations])[:, None]
+        most = FEW_STEPS if size > 4 * steps.sums.count else CHECKS[-1]
+        step, count = 0 * centre[:, None], 0
+        solutions = enumerate(islice(conjugate_residuals(times, residual, roughly), most), start=1)
+        for count, solved in solutions:
             if count in CHECKS:
-                step = covariance.times(scales, torch.stack(pulls(solved)).sum(0))
-                enough = max(NOISE * steps.rank * scales.noises[0], WAY * steps.sums.energy(step))
+                step, earlier = covariance @ torch.stack(pulls(solved)).sum(0), step
+                enough = max(NOISE * steps.rank * noises[0], WAY * steps.sums.energy(step))
                 if steps.sums.energy(step - earlier) <= enough:
                     break
-                earlier = step
-        return torch.stack(pulls(solved)).sum(0)[:, 0]
+        if count not in CHECKS:
+            step = covariance @ torch.stack(pulls(solved)).sum(0)
+        return step[:, 0], before, after
 
 
 def gaussian_cost(residual: Tensor, covariance: Tensor) -> Tensor:
     """½rᵀC⁻¹r + ½ ln det C. Its gradient reuses C⁻¹, at a third of the cost of autograd's."""
-    fixed = covariance.detach()
-    root, failed = torch.linalg.cholesky_ex(fixed + (1e-13 * len(fixed) * fixed.diagonal()).diag())
+    fixed = covariance.detach().clone()
+    fixed.diagonal().mul_(1 + 1e-13 * len(fixed))
+    root, failed = torch.linalg.cholesky_ex(fixed)
     if failed:  # at scales so far apart that rounding shows; a line search then retreats
         return covariance.trace() * math.inf
-    with torch.no_grad():
-        inverse = torch.cholesky_inverse(root)
-        solved = inverse @ residual
-        value = residual @ solved / 2 + root.diagonal().log().sum()
-    tangent = solved @ residual + ((inverse - solved.outer(solved)) * covariance).sum() / 2
-    return value + (tangent - tangent.detach())
+    inverse = torch.cholesky_inverse(root)
+    solved = inverse @ residual.detach()
+    misfit, slope = solved @ residual, inverse.addr_(solved, solved, beta=0.5, alpha=-0.5)
+    tangent = misfit + slope.T.flatten() @ covariance.flatten()
+    return tangent + (misfit.item() / 2 + root.diagonal().log().sum().item() - tangent.item())

@@ -33,11 +33,10 @@ UNBIASED = 1e-4  # the loss, as a share of B, that unseen tails may force on a m
 
 
 class Encoded(NamedTuple):
-    """First windows, with the features of their first and, if they bootstrap, last states."""
+    """First windows, with the features of their first and then, if they bootstrap, last states."""
 
     cut: Targets
-    starts: Rows
-    ends: Rows | None
+    rows: Rows
 
 
 class PACBayesLoss(BoundLoss):
@@ -221,8 +220,8 @@ class PACBayesLoss(BoundLoss):
     def _encode(self, cut: Targets) -> Encoded:
         if cut.units.device != self.device:
             cut = Targets.join([cut], lambda column: column.to(self.device))
-        ends = self.features.encode(cut.ends) if self.held_out.bootstraps else None
-        return Encoded(cut, self.features.encode(cut.starts), ends)
+        states = torch.cat([cut.starts, cut.ends]) if self.held_out.bootstraps else cut.starts
+        return Encoded(cut, self.features.encode(states))
 
     def _predict(
         self, rows: Rows, posterior: Gaussian, narrowing: float = 1.0
@@ -240,12 +239,13 @@ class PACBayesLoss(BoundLoss):
         which continues the square along its tangent.
         """
         limits, cut = self.held_out.limits, encoded.cut
-        value, first = self._predict(encoded.starts, posterior, narrowing)
-        ends = encoded.ends
-        last = None if ends is None else self._predict(ends, posterior, narrowing)[1]
-        lowest, highest = cut.possible.T
-        extra = 2 * (value.above * (limits.high - highest) + value.below * (lowest - limits.low))
-        return self.held_out.unit_powers(cut, first, last, extra)
+        value, both = self._predict(encoded.rows, posterior, narrowing)
+        first, *last = map(Predicted, *(part.split(len(cut)) for part in both if part is not None))
+        (lowest, highest), above, below = cut.possible.T, value.above, value.below
+        extra = above[: len(cut)] * (limits.high - highest) + below[: len(cut)] * (
+            lowest - limits.low
+        )
+        return self.held_out.unit_powers(cut, first, last[0] if last else None, 2 * extra)
 
     @torch.no_grad()
     def _consult(self, pilot: Sample) -> Tensor | None:
@@ -256,7 +256,7 @@ class PACBayesLoss(BoundLoss):
         encoded, lost = self._encode(cut), pilot.is_kept(pilot.lost).sum()
         if self.features.sparse and self.prior.is_diagonal:
             # Weights that the pilot hardly uses are the widest, and other units will use them.
-            usual = self.prior.row_variance(encoded.starts).mean() / self.features.entries
+            usual = self.prior.row_variance(encoded.rows)[: len(cut)].mean() / self.features.entries
             self.priors[0] = self.prior.narrowed(
                 (usual / self.prior.variance()).clamp(1e-60, 1).sqrt()
             )
@@ -282,15 +282,15 @@ class PACBayesLoss(BoundLoss):
                 "bound proves nothing. Train them on other data, call requires_grad_(False), and "
                 "build a new loss."
             )
+        if not self._direct:  # `evaluate` passes features that it has checked and frozen
+            return self.features
         states = self.sample.first.data.observations[:8].to(self.device)
         require_fixed(self.features, states, "features")  # as they are, not in evaluation mode
-        if self._direct:
-            now, then = self._feature_outputs(), self._outputs
-            if (now - then).abs().max() > 1e-5 * then.abs().max():
-                raise ValueError(
-                    "The features have changed since this loss was built, so they may have been "
-                    "trained on these data. Train them on other data, and then build a new loss."
-                )
+        if (self._feature_outputs() - self._outputs).abs().max() > 1e-5 * self._outputs.abs().max():
+            raise ValueError(
+                "The features have changed since this loss was built, so they may have been "
+                "trained on these data. Train them on other data, and then build a new loss."
+            )
         return frozen(self.features, states, "features")
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
+from ..bellman.sums import SMALL
 from ..certificates.sample import Sample
 from ..data.source import TransitionStream
 from ..data.transitions import Transitions
@@ -16,15 +17,14 @@ from ..models.gaussian import GaussianPosterior
 from ..models.prior import GaussianPrior, Posterior
 from ..models.unit_interval import UnitInterval
 from .base import BoundLoss, LossOptions, Phase, Terms
-from .covariance import Scales
-from .inference import Inference
-from .statistics import SMALL, Policy, gather_statistics
+from .inference import Inference, gaussian_cost
+from .statistics import Policy, gather_statistics
 
 STRUCTURES = ("auto", "smooth", "sparse", "independent")
 # Each scale's logarithm has a prior. Its centre is a share of the variance that values would have
 # if every reward lasted for the whole horizon.
-USUAL_SCALE, SPREAD = 1e-2, 4.0
-DISTRUST = 3.0  # nats that it costs to drop the priors altogether
+USUAL_SCALE, SPREAD = 5e-3, 5.0
+DISTRUST = 4.0  # nats that it costs to drop the priors altogether
 
 
 class PlugInLoss(BoundLoss):
@@ -77,17 +77,11 @@ class PlugInLoss(BoundLoss):
         with torch.no_grad():
             self._inference = self._read(structure, options.get("horizon") or 1)
             self._calibrate()
-        inference, zeros = self._inference, self._units.new_zeros
-        self.log_scales = nn.Parameter(zeros(len(self._units)))
-        self.log_variances = nn.Parameter(
-            zeros(len(inference.found.weights) * (structure == "sparse"))
-        )
-        self.log_noises = nn.Parameter(zeros(len(self._noises)))
-        self.share_logits = nn.Parameter(zeros(len(given) * (len(given) > 1)))
-        # One unit of each parameter should move the loss by about a nat.
-        shift = self._predictions[:, 1:] / self._noises[inference.kinds, None].sqrt()
-        if given:
-            self.trust = UnitInterval(0.5, length=float(shift.norm().clamp(1, 10))).to(self.device)
+        self.log_scales = nn.Parameter(torch.zeros_like(self._units))  # the noises' come last
+        self.share_logits = nn.Parameter(self._units.new_zeros(len(given) * (len(given) > 1)))
+        if given:  # one unit of each parameter should move the loss by about a nat
+            length = float(self._departures.norm().clamp(1, 10))
+            self.trust = UnitInterval(0.5, length=length).to(self.device)
 
     @property
     def device(self) -> torch.device:
@@ -116,7 +110,9 @@ class PlugInLoss(BoundLoss):
         with torch.no_grad():
             steps, equal = found.sums[0], (1 / found.sizes).repeat(found.actions)
             energy = steps.energy(equal[found.weights]) / steps.count
-            std = ((self._units[0] / energy.clamp(min=1e-200)).sqrt() * equal).clamp(1e-100, 1e100)
+            std = ((self._noise * self._units[0] / energy.clamp(min=1e-200)).sqrt() * equal).clamp(
+                1e-100, 1e100
+            )
             start = GaussianPrior(self._centre(), std=std, features=self.features)
         return GaussianPosterior(start, covariance=covariance)
 
@@ -141,74 +137,70 @@ class PlugInLoss(BoundLoss):
     def _forms(self, posterior: Gaussian) -> tuple[PrecisionForm, PrecisionForm]:
         """The prior and the best Gaussian, for a posterior that may lack the added intercept."""
         dense = self.features.size <= SMALL or posterior.scale().ndim == 2
-        prior, best = self._inference.condition(self._centre(), self._scales(), dense=dense)
+        scales = (self._noise * self._scales()[1]).tensor_split([-len(self._freedom)])
+        prior, best = self._inference.condition(self._centre(), *scales, dense=dense)
         if posterior.size == self.features.size:
             return prior, best
         return self._without_constant(prior), self._without_constant(best)
 
     def _without_constant(self, form: PrecisionForm) -> PrecisionForm:
-        mean = self.without_constant(form.mean)
-        if form.precision.ndim == 1:
-            return PrecisionForm(mean, form.precision[:-1], -form.precision[:-1].log().sum() / 2)
-        precision = form.precision[:-1, :-1]
-        return PrecisionForm(mean, precision, -cholesky(precision, 1e-15).diagonal().log().sum())
+        precision = form.precision[(slice(-1),) * form.precision.ndim]
+        return PrecisionForm(self.without_constant(form.mean), precision)
 
     def compute(self, posterior: Gaussian, batch: Tensor | None) -> Terms:
-        return self._terms(posterior, self._least(), *self._forms(posterior))
+        """Any posterior costs its divergence from the best one more than that one does."""
+        least, scales = self._least(), self._own(self._scales()[0])
+        kl, excess = (form.divergence(posterior) for form in self._forms(posterior))
+        terms = {"total": least + excess, "empirical": least + excess - kl - scales, "kl": kl}
+        return terms | {"scales": scales, "least": least}
 
     def phases(self, posterior: Posterior) -> Iterator[Phase]:
         """The own parameters first, with the posterior at its best for each; then the posterior."""
 
-        @torch.no_grad()
-        def settle() -> tuple[Tensor, PrecisionForm, PrecisionForm]:
-            prior, best = self._forms(posterior)
-            posterior.start_at(best)
-            return self._least(), prior, best
-
         def shown() -> Terms:
-            fixed = settle()
-            return self._terms(self.snapshot(posterior), *fixed)
+            posterior.start_at(self._forms(posterior)[1])
+            return self.terms(posterior)
 
-        nats: dict[str, Any] = {"tolerance": 1e-6, "slope": 0.05, "batched": False}
+        nats: dict[str, Any] = {"tolerance": 1e-6, "slope": 0.15, "batched": False}
         yield Phase([self], lambda _: {"total": self._least()}, shown=shown, **nats)
-        fixed = settle()
-        yield Phase([posterior], lambda _: self._terms(self.snapshot(posterior), *fixed), **nats)
+        with torch.no_grad():
+            least, best = self._least(), self._forms(posterior)[1]
+            moving = [] if posterior.start_at(best) else [posterior]
 
-    def _terms(
-        self, posterior: Gaussian, least: Tensor, prior: PrecisionForm, best: PrecisionForm
-    ) -> Terms:
-        """Any posterior costs its divergence from the best one more than that one does."""
-        total = least + best.divergence(posterior)
-        kl, scales = prior.divergence(posterior), self._own()
-        terms = {"total": total, "empirical": total - kl - scales, "kl": kl, "scales": scales}
-        return terms | {"least": least}
+        def total(_: Tensor | None) -> Terms:
+            return {"total": least + best.divergence(self.snapshot(posterior))}
+
+        yield Phase(moving, total, shown=lambda: self.terms(posterior), **nats)
 
     def _least(self) -> Tensor:
         """The loss at its best posterior, up to a constant, on the best-sampled equations."""
-        predicted = self._predictions @ self._mixture()
-        return self._inference.surprise(predicted, self._scales(), self._noises[0]) + self._own()
+        logs, scales = self._scales()
+        spread = self._inference.spread(*scales.tensor_split([-len(self._freedom)]))
+        residual = self._residual
+        if self.trust is not None:
+            residual = residual - self._departures @ self.prior_weights
+        return gaussian_cost(residual, spread) + self._own(logs)
 
-    def _own(self) -> Tensor:
-        logs = torch.cat([self.log_scales, self.log_variances, self.share_logits]).to(self.device)
-        noises = self._log_noises()
-        cost = (logs / SPREAD).square().sum() / 2 + self._freedom @ (noises + (-noises).expm1())
-        return cost + DISTRUST * (1 - self.lam) * bool(self.priors)
+    def _own(self, logs: Tensor) -> Tensor:
+        """The scales have log-normal priors, and the noises inverse gamma ones."""
+        shapes, noises = logs.tensor_split([-len(self._freedom)])
+        if len(self.share_logits):
+            shapes = torch.cat([shapes, self.share_logits.to(self.device)])
+        cost = shapes @ shapes / (2 * SPREAD**2) + self._freedom @ (noises + (-noises).expm1())
+        return cost if self.trust is None else cost + DISTRUST * (1 - self.lam)
 
-    def _log_noises(self) -> Tensor:
-        return self.log_noises.to(self.device) * self._freedom.rsqrt().clamp(max=0.3)
-
-    def _scales(self) -> Scales:
-        shapes, single = (
-            x.to(self.device).clamp(-40, 40).exp() for x in (self.log_scales, self.log_variances)
-        )
-        noises = self._noises * self._log_noises().clamp(-15, 40).exp()
-        return Scales(self._units * shapes, self._units[0] * single, noises)
-
-    def _mixture(self) -> Tensor:
-        return torch.cat([self._units.new_ones(1), self.prior_weights])
+    def _scales(self) -> tuple[Tensor, Tensor]:
+        """The logarithms of the scales over their starts, and the scales over the first noise."""
+        logs = self.log_scales.to(self.device) * self._paces
+        return logs, self._units * logs.clamp(-40, 40).exp()
 
     def _centre(self) -> Tensor:
-        return self._means @ self._mixture()
+        centre = self._level * self._inference.shapes.constant.repeat(self._inference.found.actions)
+        if self.trust is not None:
+            centre = (1 - self.lam) * centre
+            for prior, weight in zip(self.priors, self.prior_weights, strict=True):
+                centre = centre + weight * prior.mean.to(self.device)
+        return centre
 
     def _read(self, structure: str, horizon: int) -> Inference:
         # A prior's spread matters only by its shape, and equal deviations add none.
@@ -224,30 +216,37 @@ class PlugInLoss(BoundLoss):
         return Inference(found, structure, shaped)
 
     def _calibrate(self) -> None:
-        """Set the best constant, and the units of the scales and of the noise."""
+        """Set the best constant, and where the scales and the noises start."""
         inference, gamma = self._inference, self.sample.declared.gamma
-        sums, used = inference.found.sums, inference.found.weights
-        ones = inference.covariance.constant.repeat(inference.found.actions)
-        steps, one = sums[0], ones[used]
+        found, steps = inference.found, inference.found.sums[0]
+        one = inference.shapes.constant[found.used].repeat(found.actions)
         rate = (one @ (steps.phi_psi @ one) / (one @ steps.phi)).nan_to_num(1, 1, 1)
-        horizon = 1 / rate.clamp(min=1 - gamma or 1 / steps.count)
-        level = (horizon * (one @ steps.phi_y) / (one @ steps.phi)).nan_to_num(0, 0, 0)
-        constant = level * ones
-        departures = [prior.mean.to(self.device) - constant for prior in self.priors]
-        self._means = torch.stack([constant, *departures], 1)
-        means = self._means[used]
-        self._predictions = inference.tested @ means
+        horizon = 1 / max(float(rate), 1 - gamma or 1 / steps.count)
+        self._level = float((horizon * (one @ steps.phi_y) / (one @ steps.phi)).nan_to_num(0, 0, 0))
+        constant = self._level * one
+        departures = [prior.mean.to(self.device)[found.weights] - constant for prior in self.priors]
+        means = torch.stack([constant, *departures], 1)
         # The floors lie just above the rounding error of the moments.
-        size = (steps.y_y + steps.energy(means)) / steps.count
-        variance = steps.squared_error(means[:, 0]).clamp(min=0) + 1e-12 * size + 1e-100
-        self._units = (USUAL_SCALE * variance * horizon**2).repeat(sum(inference.covariance.counts))
-        lengths = [min(steps.count / each.count, max(float(horizon) / 2, 1)) for each in sums]
-        centre = means[:, 0] + means[:, 1:].sum(1) / max(2 * len(departures), 1)
-        noises = variance * variance.new_tensor(lengths)
-        pilot = inference.pilot(centre, Scales(self._units, centre[:0], noises))
-        squares, freedom = zip(*(e.unexplained(pilot) for e in inference.equations), strict=True)
-        levels = [(squares[0] + variance) / (freedom[0] + 1)]  # one more row, in case none is free
-        for kind in range(1, len(sums)):
-            levels.append((squares[kind] + levels[0] * lengths[kind]) / (freedom[kind] + 1))
-        self._noises = torch.stack(levels) + 1e-12 * size
-        self._freedom = variance.new_tensor(freedom) / 2 + 0.5
+        floor = 1e-12 * float(steps.y_y + steps.energy(means)) / steps.count + 1e-100
+        error = float(steps.y_y - 2 * steps.psi_y @ constant) + steps.differences(means[:, :1])[0]
+        variance = max(error / steps.count, 0) + floor
+        # A reward counts for `horizon` steps, and independent ones add up to that much variance.
+        usual, shares = USUAL_SCALE * variance * horizon**2, (1, 1, 1, 1 / horizon, 1, 1)
+        counts = zip(shares, inference.shapes.counts, strict=True)
+        scales = one.new_tensor([usual * share for share, count in counts for _ in range(count)])
+        lengths = [min(steps.count / each.count, max(horizon / 2, 1)) for each in found.sums]
+        centre = constant + means[:, 1:].sum(1) / max(2 * len(departures), 1)
+        pilot = inference.pilot(centre, scales, variance * one.new_tensor(lengths))
+        noises: list[float] = []
+        freedoms = []
+        for each, length in zip(inference.equations, lengths, strict=True):
+            squares, freedom = each.unexplained(pilot)
+            guess = length * noises[0] if noises else variance  # one more row, in case none is free
+            noises.append((squares + guess) / (freedom + 1) + floor)
+            freedoms.append((freedom + 1) / 2)
+        self._noise, self._freedom = noises[0], one.new_tensor(freedoms)
+        self._units = torch.cat([scales, one.new_tensor(noises)]) / self._noise
+        self._paces = torch.cat([torch.ones_like(scales), self._freedom.rsqrt().clamp(max=0.3)])
+        predicted = inference.tested @ means / self._noise**0.5
+        self._residual = inference.sides / self._noise**0.5 - predicted[:, 0]
+        self._departures = predicted[:, 1:]

@@ -134,13 +134,9 @@ class Regression:
 
     @torch.no_grad()
     def predictions_of(self, function: Callable[[Tensor], Tensor], first: int) -> Predictions:
-        """The same for another function, which gives a column for each discrete action."""
+        """The same for another function of states, without a target policy."""
         data = self.visits.data[first:]
-        now, after = function(data.observations), function(data.next_observations)
-        if self._shares is None:
-            return Predictions(now, after)
-        after = (after[:, : self._shares.shape[1]] * self._shares[first:]).sum(1)
-        return Predictions(now.gather(1, self._actions[first:, None])[:, 0], after)
+        return Predictions(function(data.observations), function(data.next_observations))
 
     def prefers(self, new: Predictions, old: Predictions) -> bool:
         """Whether the last rows, on which neither function was trained, favour the new one.
@@ -170,7 +166,7 @@ class Regression:
         with evaluating(self.features):
             squares = self._fitted(self.encode(rows), prior.size).dense().square().mean(0)
         precision = prior.precision_diagonal.to(squares) + len(self.visits) * squares / self._noise
-        return PrecisionForm(weights, precision, -precision.log().sum() / 2)
+        return PrecisionForm(weights, precision)
 
     @torch.no_grad()
     def solved(self, weights: Tensor, rows: int) -> Tensor:

@@ -1,8 +1,8 @@
 """The shapes that the covariance of the first stage's prior is a mixture of."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,91 +15,154 @@ from .statistics import Statistics
 LENGTH_SCALES = (0.25, 1.0)  # as shares of the usual distance between two features
 LANDMARKS = 64
 REACH = 12  # length scales, beyond which the kernel is below 1e-7
-PROBES = 16  # random vectors that estimate a trace
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A covariance diag(``diagonal``) + ``factor``·``factor``ᵀ of the weights in use.
+    """A covariance diag(``diagonal``) + ``factor``·``factor``ᵀ of the u features in use.
 
-    With a target policy, it is the covariance of one action's weights. Each action then has a
-    draw of its own, or all of them have one draw if the shape is ``shared``.
+    Its methods work along the last axis of (..., u) weights.
 
     Attributes:
-        extend: turns `loads` into weights for all features, in use or not. Without it, those
-            that are not in use are unrelated to the others.
+        everywhere: from (..., rank) amounts of the factor's columns to weights for all features, in
+            use or not. Without it, those that are not in use are unrelated to the others.
     """
 
     diagonal: Tensor
     factor: Tensor
-    extend: Callable[[Tensor], Tensor] | None = None
-    shared: bool = False
-    scale: float = 1.0
+    everywhere: Callable[[Tensor], Tensor] | None = None
 
     @staticmethod
     def independent(variances: Tensor) -> "Shape":
         """Weights that are unrelated."""
         return Shape(variances, variances.new_empty(len(variances), 0))
 
-    def __matmul__(self, columns: Tensor) -> Tensor:
-        blocks = self._blocks(columns)
-        image = (self.scale * self.diagonal)[:, None] * blocks
-        if self.factor.numel():
-            image = image + self.factor @ (self.scale * (self.factor.T @ blocks))
-        return self._spread(image, len(columns))
+    @staticmethod
+    def mixture(shapes: Sequence["Shape"], scales: Tensor) -> "Shape":
+        """Σ scale · shape, for positive scales."""
+        roots, ranks = scales.sqrt(), [shape.factor.shape[1] for shape in shapes]
 
-    def between(self, columns: Tensor) -> Tensor:
-        """(j, j) the covariance of the weights' products with these columns."""
-        blocks = self._blocks(columns)
-        parts = [self.factor.T @ blocks]
-        if self.diagonal.any():
-            parts.append(self.diagonal.sqrt()[:, None] * blocks)
-        root = torch.cat(parts, 1).flatten(0, 1)
-        return self.scale * (root.T @ root)
+        def everywhere(amounts: Tensor) -> Tensor:
+            parts = zip(shapes, roots, amounts.split(ranks, -1), strict=True)
+            found = (shape.everywhere(root * x) for shape, root, x in parts if shape.everywhere)
+            return sum(found, amounts.new_zeros(()))
 
-    def variances(self, size: int, *, own: bool = False) -> Tensor:
-        """(size,) each weight's variance, or only the part that is its ``own``."""
-        found = self.diagonal if own else self.diagonal + self.factor.square().sum(1)
-        return self.scale * found.repeat(size // len(found))
+        return Shape(
+            scales @ torch.stack([shape.diagonal for shape in shapes]),
+            torch.cat([shape.factor * root for shape, root in zip(shapes, roots, strict=True)], 1),
+            everywhere,
+        )
 
-    def draw(self, size: int, count: int, generator: torch.Generator) -> Tensor:
-        """(size, count) random weights with this covariance."""
-        length, rank = self.factor.shape
-        blocks = 1 if self.shared else size // length
-        noise = torch.rand(blocks, length + rank, count, generator=generator, dtype=torch.float32)
-        own, common = (noise.to(self.factor) - 0.5).split([length, rank], 1)
-        drawn = self.diagonal.sqrt()[:, None] * own + self.factor @ common
-        return self._spread(math.sqrt(12 * self.scale) * drawn, size)
+    @property
+    def variances(self) -> Tensor:
+        """(u,) the diagonal of the whole covariance."""
+        return self.diagonal + self.factor.square().sum(1)
+
+    def times(self, weights: Tensor) -> Tensor:
+        """The product with the covariance."""
+        return (weights @ self.factor @ self.factor.T).addcmul_(weights, self.diagonal)
+
+    def solve(self, weights: Tensor) -> Tensor:
+        """The product with its inverse, by Woodbury's identity."""
+        return (weights - self._amounts(weights) @ self.factor.T) / self._regression[0]
+
+    def extend(self, weights: Tensor) -> Tensor:
+        """What the unused features' weights are expected to be, given those in use."""
+        assert self.everywhere is not None
+        return self.everywhere(self._amounts(weights))
+
+    def draw(self, noise: Tensor) -> Tensor:
+        """Weights with this covariance, from (..., u + rank) white noise."""
+        own, common = noise.tensor_split([len(self.diagonal)], -1)
+        return (common @ self.factor.T).addcmul_(own, self.diagonal.sqrt())
+
+    def between(self, weights: Tensor) -> Tensor:
+        """(j, j) the covariance of (j, ..., u) sums of weights, with a draw for each ``...``."""
+        common = (weights @ self.factor).flatten(1)
+        if not self.diagonal.any():
+            return common @ common.T
+        own = (weights * self.diagonal).flatten(1) @ weights.flatten(1).T
+        return own.addmm_(common, common.T)
 
     def normalised(self, steps: Sums) -> "Shape":
         """The multiple that gives the values of the logged states a variance of 1."""
-        factor = self.factor.repeat(len(steps.phi) // len(self.factor), 1)
-        energy = steps.squares @ self.variances(len(factor), own=True) + steps.energy(factor)
-        return replace(self, scale=steps.count / float(energy) if energy > 0 else 1.0)
+        copies = len(steps.phi) // len(self.diagonal)
+        energy = steps.squares @ self.diagonal.repeat(copies)
+        if self.factor.numel():
+            energy = energy + steps.energy(self.factor.repeat(copies, 1))
+        return Shape.mixture([self], steps.count / energy[None]) if energy > 0 else self
 
-    def loads(self, vector: Tensor) -> Tensor:
-        """(actions or 1, rank) how much of each column of the factor the product with it holds."""
-        return self.scale * (self._blocks(vector[:, None])[:, :, 0] @ self.factor)
+    def _amounts(self, weights: Tensor) -> Tensor:
+        return weights @ self._regression[1]
 
-    def _blocks(self, columns: Tensor) -> Tensor:
-        blocks = columns.unflatten(0, (-1, len(self.factor)))
-        return blocks.sum(0, keepdim=True) if self.shared else blocks
+    @cached_property
+    def _regression(self) -> tuple[Tensor, Tensor]:
+        """The diagonal, kept above 0, and the map from weights to the likeliest amounts."""
+        diagonal = self.diagonal + 1e-9 * self.variances + 1e-280
+        scaled = self.factor / diagonal[:, None]
+        gram = self.factor.T @ scaled + self.factor.new_ones(scaled.shape[1]).diag()
+        return diagonal, torch.cholesky_solve(scaled.T, cholesky(gram, 1e-16)).T
 
-    def _spread(self, blocks: Tensor, size: int) -> Tensor:
-        return blocks.expand(size // len(self.factor), -1, -1).flatten(0, 1)
+
+class Kernel:
+    """The covariance of the weights of all actions, which works on (d, j) columns.
+
+    Each action has a draw of its own from a mixture of the shapes. With ``shared`` scales, all
+    actions have one more draw in common. Their mean and their departures from it are independent.
+    """
+
+    def __init__(
+        self, shapes: Sequence[Shape], scales: Tensor, actions: int, shared: Tensor | None = None
+    ) -> None:
+        self.own, self._actions, self._mean = Shape.mixture(shapes, scales), actions, None
+        if shared is not None and actions > 1:
+            self._mean = Shape.mixture(shapes, scales + actions * shared)
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        return self._apply(Shape.times, columns)
+
+    def solve(self, columns: Tensor) -> Tensor:
+        """`Shape.solve`."""
+        return self._apply(Shape.solve, columns)
+
+    @cached_property
+    def precision(self) -> Tensor:
+        """(d, d) the inverse, written out."""
+        return self.solve(torch.ones_like(self.variances(own=True)).diag())
+
+    def extend(self, columns: Tensor) -> Tensor:
+        """`Shape.extend`."""
+        return self._apply(Shape.extend, columns)
+
+    def draw(self, count: int) -> Tensor:
+        """(d, count) random weights, the same each time."""
+        size = self._actions * sum(self.own.factor.shape)
+        return self._apply(Shape.draw, white_noise(self.own.diagonal, size, count))
+
+    def variances(self, *, own: bool) -> Tensor:
+        """(d,) about each weight's variance, or only the part that it shares with no other."""
+        return (self.own.diagonal if own else self.own.variances).repeat(self._actions)
+
+    def _apply(self, method: Callable[[Shape, Tensor], Tensor], columns: Tensor) -> Tensor:
+        if self._actions == 1:
+            return method(self.own, columns.T).T
+        weights = columns.T.contiguous().unflatten(1, (self._actions, -1))
+        if self._mean is None:
+            return method(self.own, weights).flatten(1).T
+        mean = weights.mean(1, keepdim=True)
+        return (method(self.own, weights - mean) + method(self._mean, mean)).flatten(1).T
 
 
-def mixture(shapes: Sequence[Shape], scales: Tensor, columns: Tensor) -> Tensor:
-    """Σ scale · shape, times some columns."""
-    total = torch.zeros_like(columns)
-    for shape, scale in zip(shapes, scales, strict=True):
-        total = total.addcmul(shape @ columns, scale)
-    return total
+def white_noise(like: Tensor, size: int, count: int, seed: int = 0) -> Tensor:
+    """(size, count) numbers of mean 0 and variance 1, the same each time."""
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(count, size, generator=generator, dtype=torch.float32)
+    return draws.sub_(0.5).mul_(12**0.5).to(like).T
 
 
 def offset_shape(constant: Tensor, used: Tensor) -> Shape:
     """One number added to all values, where the weights ``constant`` give the value 1."""
-    return Shape(0 * constant[used], constant[used, None], lambda loads: loads * constant)
+    return Shape(0 * constant[used], constant[used, None], lambda amounts: amounts * constant)
 
 
 def prior_shape(prior: Gaussian, weights: Tensor) -> Shape:
@@ -117,28 +180,37 @@ def smooth_shapes(found: Statistics) -> list[Shape]:
         return [Shape.independent((1 + found.roughness[found.used]) ** -power) for power in (3, 6)]
     if found.centres is None:
         return []
-    places = found.centres - found.centres[found.used].mean(0)
-    usual = (2 * places[found.used].square().sum(1).mean()).sqrt().clamp(min=1e-12)
-    return [_matern(places / (length * usual), found.sizes, found.used) for length in LENGTH_SCALES]
+    shown = found.centres[found.used]
+    middle = shown.mean(0)
+    usual = max(float((shown - middle).norm()) * (2 / len(shown)) ** 0.5, 1e-12)
+    return [_matern(found, middle, length * usual) for length in LENGTH_SCALES]
 
 
-def _matern(places: Tensor, sizes: Tensor, used: Tensor) -> Shape:
+def _matern(found: Statistics, middle: Tensor, length: float) -> Shape:
     """The Matérn 3/2 kernel, through landmarks. The variance that they miss is on the diagonal."""
+    centres, used, sizes = found.centres, found.used, found.sizes
+    assert centres is not None
     # Multiples of the golden ratio spread evenly, and fall in step with no grid.
     order = (torch.arange(len(used), device=used.device).double() * (5**0.5 - 1) / 2).frac()
-    landmarks = places[used[order.argsort()[:LANDMARKS]]]
+    chosen = order.argsort()[:LANDMARKS]
+    landmarks = centres[used[chosen]] - middle
 
-    def kernel(points: Tensor) -> Tensor:
-        distances = torch.cdist(points, landmarks).mul_(3**0.5).clamp_(max=100)
+    def kernel(features: Tensor) -> Tensor:
+        distances = torch.cdist(centres[features] - middle, landmarks)
+        distances = distances.mul_(3**0.5 / length).clamp_(max=100)
         return distances.neg().exp_().mul_(distances.add_(1))
 
-    whitener = cholesky(kernel(landmarks), 1e-11).inverse().T
+    shown = kernel(used)
+    root = cholesky(shown[chosen], 1e-11)
 
-    def extend(loads: Tensor) -> Tensor:
-        near = (places.norm(dim=1) < landmarks.norm(dim=1).max() + REACH).nonzero()[:, 0]
-        parts, amounts = near.split(BLOCK_ENTRIES // 8 // len(landmarks)), whitener @ loads.T
-        found = torch.cat([kernel(places[part]) @ amounts for part in parts]) / sizes[near, None]
-        return loads.new_zeros(len(loads), len(places)).index_copy(1, near, found.T)
+    def everywhere(amounts: Tensor) -> Tensor:
+        reach = landmarks.norm(dim=1).max() + REACH * length
+        near = ((centres - middle).norm(dim=1) < reach).index_fill_(0, used, False).nonzero()[:, 0]
+        amounts = torch.linalg.solve_triangular(root, amounts, upper=False, left=False)
+        whole = amounts.new_zeros(*amounts.shape[:-1], len(centres))
+        for part in near.split(BLOCK_ENTRIES // 8 // LANDMARKS):
+            whole[..., part] = amounts @ kernel(part).T / sizes[part]
+        return whole
 
-    rows = kernel(places[used]) @ whitener / sizes[used, None]
-    return Shape((sizes[used] ** -2 - rows.square().sum(1)).clamp(min=0), rows, extend)
+    factor = torch.linalg.solve_triangular(root, shown.T, upper=False).T / sizes[used, None]
+    return Shape((sizes[used] ** -2 - factor.square().sum(1)).clamp(min=0), factor, everywhere)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..bellman.moments import Moments
-from ..bellman.sums import Sums, for_each_action, sums_of_moments, sums_of_rows
+from ..bellman.sums import SMALL, Sums, Targets, for_each_action, sums_of_moments, sums_of_rows
 from ..bellman.windows import windows
 from ..certificates.sample import Sample
 from ..data.episodes import Episodes
@@ -19,7 +19,6 @@ from ..features.base import BLOCK_ENTRIES, MAX_DENSE_FEATURES, FeatureMap
 from ..features.discrete import StateAction, as_indices
 from ..features.rows import DenseRows, Rows
 
-SMALL = 512  # weights, up to which d × d matrices are the quickest way to anything
 ROWS_PER_WEIGHT = 8  # beyond this, moments are quicker to work with than the rows themselves
 MOST_NUMBERS = 2**27  # in the rows that are kept
 SEVERAL_STEPS = 1.5  # with fewer in the mean episode, its return only repeats its first step
@@ -57,11 +56,6 @@ class Statistics:
         """The numbers of the weights in use: those of the used features, for each action."""
         return for_each_action(self.used, len(self.sizes), self.actions)
 
-    @cached_property
-    def unused(self) -> Tensor:
-        """The other features."""
-        return torch.ones_like(self.sizes).index_fill_(0, self.used, 0).nonzero()[:, 0]
-
 
 class _Block(NamedTuple):
     """Some targets of one kind. Where it is not ``counted``, only its shapes matter."""
@@ -90,37 +84,40 @@ def gather_statistics(
     centres, roughness, places = plain.centres, plain.roughness, []
 
     def encode(block: _Block) -> Rows:
-        rows = _encoded(plain, block.states)
+        rows, count = _encoded(plain, block.states), len(block.returns)
         if centres is None and roughness is None and block.kind == 0:
-            places.append(_places(rows, block.states) * block.counted)
+            places.append(_places(rows[:count], block.states[:count]) * block.counted)
             places[:] = [sum(places[1:], places[0])]
         return rows
 
+    def held_once(block: _Block) -> Targets:
+        states, following = block.states, block.following
+        own = (following != states.roll(-1, 0)).reshape(len(states), -1).any(1)
+        numbers = torch.arange(1, len(states) + 1, device=own.device) % len(states)
+        ends = torch.where(own, len(states) + own.cumsum(0) - 1, numbers)
+        rows = encode(block._replace(states=torch.cat([states, following[own]])))
+        found = Targets(rows, ends, block.returns, block.discounts)
+        if policy is None:
+            return found
+        taken = as_indices(block.actions, actions, "action")
+        return found._replace(taken=taken, shares=policy(following))
+
     every = every or not plain.sparse
     if _keeps_rows(sample.census.rows, plain, actions):
-        kinds = []
-        for block in _joined(blocks, sample.source):
-            taken = shares = None
-            if policy is not None:
-                taken, shares = (
-                    as_indices(block.actions, actions, "action"),
-                    policy(block.following),
-                )
-            ends = _encoded(plain, block.following)
-            kinds.append((encode(block), ends, block.returns, block.discounts, taken, shares))
+        kinds = [held_once(block) for block in _joined(blocks, sample.source)]
         used, sums = sums_of_rows(kinds, every=every)
     else:
         moments = _moments(sample.source, blocks, encode, features, policy)
         used, sums = sums_of_moments(moments, actions, every=every)
         places = [sample.source.total(part) for part in places]
-    sizes = sums[0].phi.new_ones(plain.size)
+    sizes = sums[0].phi.new_ones(1).expand(plain.size)
     if places:
         sizes, centres = _locate(places[0])
     centres, roughness, constant = (
         None if part is None else part.to(sizes) for part in (centres, roughness, plain.constant)
     )
     if constant is None:
-        constant = _equal_weights(sums[0], 1 / sizes, used)
+        constant = _equal_weights(sums[0], sizes, used)
     return Statistics(
         sums,
         used,
@@ -210,14 +207,14 @@ def _moments(
     return [_total(source, each) for each in totals.values()]
 
 
-def _equal_weights(steps: Sums, equal: Tensor, used: Tensor) -> Tensor:
-    """The multiple of ``equal`` that gives values near 1, as with tiles and bumps; or zeros.
+def _equal_weights(steps: Sums, sizes: Tensor, used: Tensor) -> Tensor:
+    """The multiple of 1/``sizes`` that gives values near 1, as with tiles and bumps; or zeros.
 
     Unlike a fit, it serves unvisited states too.
     """
-    weights = equal[used].repeat(len(steps.phi) // len(used))
+    weights = (1 / sizes[used]).repeat(len(steps.phi) // len(used))
     share = (steps.phi @ weights / steps.energy(weights)).nan_to_num(0, 0, 0)
-    return equal * share * (share * (steps.phi @ weights) > 0.8 * steps.count)
+    return share * (share * (steps.phi @ weights) > 0.8 * steps.count) / sizes
 
 
 def _batches(sample: Sample) -> Iterator[tuple[Episodes, bool]]:

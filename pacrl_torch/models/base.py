@@ -92,20 +92,21 @@ class Snapshot(Gaussian):
 
 
 class PrecisionForm(NamedTuple):
-    """N(mean, precision⁻¹), with a (d,) diagonal or (d, d) precision, and ½ ln det Σ."""
+    """N(mean, precision⁻¹), with a (d,) diagonal or (d, d) precision."""
 
     mean: Tensor
     precision: Tensor
-    log_volume: Tensor
 
     def divergence(self, other: Gaussian) -> Tensor:
         """KL(other ‖ this Gaussian)."""
         gap = other.mean - self.mean
         if self.precision.ndim == 1:
             spread = (other.variance() + gap.square()) @ self.precision
+            sharpness = self.precision.log().sum() / 2
         else:
+            sharpness = cholesky(self.precision, 1e-15).diagonal().log().sum()
             spread = other.trace(self.precision) + gap @ self.precision @ gap
-        return (spread - len(gap)) / 2 + self.log_volume - other.log_volume()
+        return (spread - len(gap)) / 2 - sharpness - other.log_volume()
 
 
 def scaled(scale: Tensor, columns: Tensor) -> Tensor:

@@ -12,14 +12,11 @@ class Clipped(NamedTuple):
 
     mean: Tensor
     variance: Tensor  # rounded up
-    inside: Tensor  # P(low < V < high)
     below: Tensor  # E (low - V)₊
     above: Tensor  # E (V - high)₊
 
 
-def clipped_normal(
-    mean: Tensor, variance: Tensor, low: Tensor | float, high: Tensor | float
-) -> Clipped:
+def clipped_normal(mean: Tensor, variance: Tensor, low: float, high: float) -> Clipped:
     """The moments of clip(V, low, high) for V ~ N(mean, variance), differentiably.
 
     >>> zero, one = torch.tensor([0.0, 1.0], dtype=torch.float64)
@@ -28,26 +25,15 @@ def clipped_normal(
     """
     std = variance.clamp_min(1e-100).sqrt()
     # Measuring from the clipped mean avoids differences of large numbers.
-    centre = mean.detach().clamp(min=low).clamp(max=high)
-    offset, floor, ceiling = mean - centre, low - centre, high - centre
-    start, end = (floor - offset) / std, (ceiling - offset) / std
-    under, over = torch.special.ndtr(start), torch.special.ndtr(-end)
-    inside = (torch.erf(end / math.sqrt(2)) - torch.erf(start / math.sqrt(2))) / 2
-    at_start, at_end = (
-        std * (-z.square() / 2).exp() / math.sqrt(2 * math.pi) for z in (start, end)
-    )
-    first = floor * under + ceiling * over + offset * inside + at_start - at_end
-    second = (
-        floor.square() * under
-        + ceiling.square() * over
-        + (offset.square() + variance) * inside
-        + (floor + offset) * at_start
-        - (ceiling + offset) * at_end
-    )
-    return Clipped(
-        mean=centre + first,
-        variance=(second - first.square()).clamp_min(0) + 1e-13 * variance,
-        inside=inside,
-        below=((floor - offset) * under + at_start).clamp_min(0),
-        above=((offset - ceiling) * over + at_end).clamp_min(0),
-    )
+    centre = mean.detach().clamp(low, high)
+    offset, signs = mean - centre, mean.new_tensor([1, -1]).view(2, *[1] * mean.ndim)
+    ends = torch.stack([low - centre, high - centre])
+    gaps = signs * (ends - offset)  # by which the mean lies beyond each end
+    scores = gaps / (std * math.sqrt(2))
+    tails, inside = torch.erfc(-scores) / 2, torch.erf(scores).sum(0) / -2
+    densities = std / math.sqrt(2 * math.pi) * (-scores.square()).exp()
+    edges = torch.addcmul(ends * tails, signs, densities)
+    first = edges.sum(0) + offset * inside
+    second = (ends * edges + signs * offset * densities).sum(0) + (offset**2 + variance) * inside
+    spread = (second - first.square()).clamp_min(0) + 1e-13 * variance
+    return Clipped(centre + first, spread, *torch.addcmul(densities, gaps, tails).clamp_min(0))

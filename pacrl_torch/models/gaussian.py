@@ -38,8 +38,9 @@ class GaussianPosterior(Posterior):
         if covariance not in ("diagonal", "full"):
             raise ValueError(f'covariance must be "diagonal" or "full", not {covariance!r}.')
         size, centre = prior.size, prior.mean
-        start = centre if mean is None else weight_vector("mean", mean, size).to(centre)
-        self.shift = nn.Parameter(prior.whiten(start - centre))
+        self.shift = nn.Parameter(centre.new_zeros(size))
+        if mean is not None:
+            self.shift.data = prior.whiten(weight_vector("mean", mean, size).to(centre) - centre)
         self.log_scale = nn.Parameter(centre.new_zeros(size))
         self.correlation = (
             nn.Parameter(centre.new_zeros(size * (size - 1) // 2)) if covariance == "full" else None
@@ -48,6 +49,10 @@ class GaussianPosterior(Posterior):
     @property
     def mean(self) -> Tensor:
         return self.prior.mean + scaled(self.prior.scale(), self.shift)
+
+    @property
+    def size(self) -> int:
+        return len(self.shift)
 
     def scale(self) -> Tensor:
         stretch = self.log_scale.exp()
@@ -65,7 +70,7 @@ class GaussianPosterior(Posterior):
         return self.log_scale.sum() + self.prior.log_volume()
 
     @torch.no_grad()
-    def start_at(self, target: PrecisionForm) -> None:
+    def start_at(self, target: PrecisionForm) -> bool:
         mean, precision = target.mean.to(self.shift), target.precision.to(self.shift)
         values = {"shift": self.prior.whiten(mean - self.prior.mean)}
         if self.correlation is None:
@@ -83,6 +88,7 @@ class GaussianPosterior(Posterior):
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
                 parameter.copy_(values[name])
+        return all(parameter.requires_grad for parameter in self.parameters())
 
     def extra_repr(self) -> str:
         return f"covariance={'diagonal' if self.correlation is None else 'full'}"

@@ -89,10 +89,10 @@ class LambdaPosterior(Posterior):
         return -self._precision().log().sum() / 2
 
     @torch.no_grad()
-    def start_at(self, target: PrecisionForm) -> None:
+    def start_at(self, target: PrecisionForm) -> bool:
         """If θ̂ and σ̂ are learnt, give them about the target's spread and exactly its mean."""
         if not (self.empirical_mean.requires_grad and self.empirical_log_std.requires_grad):
-            return
+            return False
         precision = target.precision if target.precision.ndim == 1 else target.precision.diagonal()
         wanted = precision if self.empirical_log_std.ndim else precision.mean()
         self.empirical_log_std.copy_(-wanted.log() / 2)
@@ -101,6 +101,7 @@ class LambdaPosterior(Posterior):
         gap = mean - self.prior.mean
         push = odds * gap if self.axes is None else self.axes @ (odds * (gap @ self.axes))
         self.empirical_mean.copy_(mean + push)
+        return False
 
     def _precision(self) -> Tensor:
         return self.lam * self.prior_precision + (-2 * self.empirical_log_std).exp()

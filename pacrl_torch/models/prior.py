@@ -166,8 +166,9 @@ class Posterior(Gaussian):
         """KL(posterior ‖ prior), in nats."""
         return self.prior.divergence(self)
 
-    def start_at(self, target: PrecisionForm) -> None:
-        """Move to or near the member with the least KL from ``target``, if a formula gives it."""
+    def start_at(self, target: PrecisionForm) -> bool:
+        """Move toward the member with the least KL from ``target``. True if a formula gives it."""
+        return False
 
 
 def copy_prior(prior: GaussianPrior) -> GaussianPrior:

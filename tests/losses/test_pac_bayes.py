@@ -30,7 +30,7 @@ def test_clipped_moments_match_quadrature(mean, std):
         return integrate.quad(weighted, -12, 12, points=kinks)[0] / math.sqrt(2 * math.pi)
 
     centre = expect(lambda v: np.clip(v, 0, 1))
-    parts = (lambda v: (np.clip(v, 0, 1) - centre) ** 2, lambda v: 0 < v < 1)
+    parts = (lambda v: (np.clip(v, 0, 1) - centre) ** 2,)
     expected = [centre, *map(expect, (*parts, lambda v: max(-v, 0), lambda v: max(v - 1, 0)))]
     found = clipped_normal(scalar(mean), scalar(std**2), 0.0, 1.0)
     assert [part.item() for part in found] == pytest.approx(expected, abs=1e-7)

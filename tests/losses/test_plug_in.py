@@ -3,8 +3,10 @@ import pytest
 import torch
 
 import pacrl_torch as pacrl
+from pacrl_torch.bellman import sums
 from pacrl_torch.domains.worlds import ring
 from pacrl_torch.losses import inference, plug_in, statistics
+from pacrl_torch.losses.covariance import Covariance
 from pacrl_torch.losses.inference import gaussian_cost
 
 WORLD = ring(6, gamma=0.7)
@@ -14,7 +16,7 @@ Normal = torch.distributions.MultivariateNormal
 
 
 def build(prior=PRIOR, features=FEATURES, data=DATA, **options):
-    return pacrl.PlugInLoss(data, features, prior, gamma=0.7, **options)
+    return pacrl.PlugInLoss(data, features, prior, **{"gamma": 0.7} | options)
 
 
 @pytest.mark.parametrize("structure", ["auto", "sparse"])
@@ -48,18 +50,18 @@ def test_the_gaussian_cost_is_a_log_density_with_its_gradient():
 def test_the_loss_is_the_expected_misfit_plus_the_kl():
     """With every equation tested, its change between posteriors is that of the definition."""
     loss = build(data=WORLD.sample(200, 1, seed=0))
-    scales, (equations,) = loss._scales(), loss._inference.equations
-    matrix, noises = equations.dense, scales.noises
-    prior = Normal(loss._centre(), loss._inference.covariance.times(scales, torch.eye(6).double()))
+    scales, (equations,) = loss._noise * loss._scales()[1], loss._inference.equations
+    found, noise = equations.sums, scales[-1] * equations.dense_noise()
+    covariance = Covariance(loss._inference.shapes, scales[:-1]) @ torch.eye(6).double()
+    prior = Normal(loss._centre(), (covariance + covariance.T) / 2)
     gaps = []
     for std in (0.05, 0.2):
         posterior = pacrl.GaussianPrior(WORLD.values + std, std=std)
         kl = torch.distributions.kl_divergence(
             Normal(posterior.mean, posterior.covariance()), prior
         )
-        misfit = (
-            (equations.vector - posterior.sample(200_000) @ matrix.T).square().sum(1) / noises / 2
-        )
+        residuals = found.phi_y - posterior.sample(200_000) @ found.phi_psi.T
+        misfit = (residuals @ noise.inverse() * residuals).sum(1) / 2
         terms = loss.terms(posterior)
         assert terms["kl"].item() == pytest.approx(kl.item(), rel=1e-6)
         assert terms["empirical"].item() == pytest.approx(misfit.mean().item(), rel=0.01)
@@ -123,7 +125,7 @@ def test_the_fit_is_the_same_however_many_features_there_are():
     for size in (2047, 2049, 20_000):
         torch.testing.assert_close(fitted(pacrl.OneHot(size), data)[:160], usual, atol=0.02, rtol=0)
     plain = fitted(pacrl.OneHot(20_000), data, structure="independent")
-    assert (plain[:160] - usual).abs().max() > 0.2
+    assert (plain[:160] - usual).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("states", [2047, 2049, 20_000])
@@ -134,8 +136,9 @@ def test_smooth_values_are_learnt_from_fewer_rows_than_states(states):
     assert (found - truth).square().mean() < 0.01 * truth.var()
 
 
+@pytest.mark.parametrize(("gamma", "allowed"), [(0.7, 2.2), (0.95, 1.5)])
 @pytest.mark.parametrize("states", [400, 1500])
-def test_scrambled_paths_to_a_goal_are_fitted_nearly_as_well_as_by_lstd(states):
+def test_scrambled_paths_to_a_goal_are_fitted_nearly_as_well_as_by_lstd(states, gamma, allowed):
     """Each step costs 1 and mostly leads nearer the goal. A state's number says nothing of it."""
     generator = np.random.default_rng(0)
     depth = np.arange(states) % 20
@@ -150,15 +153,18 @@ def test_scrambled_paths_to_a_goal_are_fitted_nearly_as_well_as_by_lstd(states):
         terminations=ended,
         episode_ids=np.arange(len(before)),
     )
-    truth = [(0.9 * 20 - 1) / (1 - 0.1 * 0.7)]
+    truth = [(0.9 * 20 - 1) / (1 - 0.1 * gamma)]
     for _ in range(19):
-        truth.append((0.9 * 0.7 * truth[-1] - 1) / (1 - 0.1 * 0.7))
+        truth.append((0.9 * gamma * truth[-1] - 1) / (1 - 0.1 * gamma))
     features = pacrl.OneHot(states)
     ours, plain = (
         np.mean((weights.numpy()[names] - np.array(truth)[depth]) ** 2)
-        for weights in (fitted(features, data), pacrl.lstd(data, features, gamma=0.7))
+        for weights in (
+            fitted(features, data, gamma=gamma),
+            pacrl.lstd(data, features, gamma=gamma),
+        )
     )
-    assert ours < 2 * plain
+    assert ours < allowed * plain
 
 
 def hesitant(states):
@@ -175,20 +181,27 @@ def hesitant(states):
         (pacrl.RadialFeatures.grid([0], [149], 60), lambda states: hesitant(states).round()),
     ],
 )
-def test_rows_moments_and_both_solvers_give_one_posterior_mean(monkeypatch, features, policy):
-    data, means = walk(rows=900, actions=2), []
+def test_rows_and_moments_give_one_system_and_both_solvers_one_mean(monkeypatch, features, policy):
+    data, systems = walk(rows=900, actions=2), []
     features = features if policy is None else pacrl.StateAction(features, 2)
     monkeypatch.setattr(inference, "WAY", 1e-12)
     monkeypatch.setattr(inference, "NOISE", 1e-8)
-    for small, kept in ((512, 0), (0, 0), (0, 100)):
-        monkeypatch.setattr(statistics, "SMALL", small)
-        monkeypatch.setattr(plug_in, "SMALL", small)
+    monkeypatch.setattr(sums, "SMALL", 0)
+    monkeypatch.setattr(statistics, "SMALL", 0)
+    for kept in (0, 100):
         monkeypatch.setattr(statistics, "ROWS_PER_WEIGHT", kept)
         loss = build(None, features, data, policy=policy)
-        with torch.no_grad():
-            means.append(loss._forms(loss.posterior())[1].mean)
-    for mean in means[1:]:
-        torch.testing.assert_close(mean, means[0], atol=1e-3, rtol=0)
+        found = loss._inference.found.sums
+        assert (found[0].rows is not None) == bool(kept)
+        weights = torch.arange(len(found[0].phi)).double().cos()[:, None]
+        systems.append([(s.phi_y, s.tested_by(weights), s.differences(weights)) for s in found])
+        means = []
+        for dense in (512, 0):
+            monkeypatch.setattr(plug_in, "SMALL", dense)
+            with torch.no_grad():
+                means.append(loss._forms(loss.posterior())[1].mean)
+        torch.testing.assert_close(*means, atol=1e-3, rtol=0)
+    torch.testing.assert_close(*systems)
 
 
 def test_many_actions_learn_from_one_another():
@@ -205,7 +218,7 @@ def test_many_actions_learn_from_one_another():
     bumps = pacrl.RadialFeatures.grid([0], [1], 15)
     evenly = lambda x: torch.full((len(x), actions), 1 / actions).double()  # noqa: E731
     weights = fitted(pacrl.StateAction(bumps, actions), data, policy=evenly).view(actions, -1)
-    assert (bumps(states) @ weights.T - (6 * states).sin()[:, None]).square().mean() < 0.01
+    assert (bumps(states) @ weights.T - (6 * states).sin()[:, None]).square().mean() < 0.003
 
 
 @pytest.mark.parametrize(

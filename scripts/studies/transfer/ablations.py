@@ -20,7 +20,7 @@ OF_THE_FIT: dict[str, Ablation] = {
     "the intercept": _setting(plug_in.PlugInLoss, "adds_constant", False),
     "smooth shapes": _setting(inference, "smooth_shapes", lambda *_: []),
     "shapes along the dynamics": _setting(covariance, "SUMMED", 0),
-    "less trust in thin equations": _setting(equations, "THIN", 1e-9),
+    "less trust in thin equations": _setting(equations, "THIN", 0.0),
     "the equations of returns": _setting(statistics, "SEVERAL_STEPS", 1e9),
     "the cost of dropping a prior": _setting(plug_in, "DISTRUST", 0.0),
 }
