@@ -21,6 +21,7 @@ from ..models.value import ValueFunction
 
 FEWEST_ROWS = 2000  # in a fold, for the default to try a network
 MOST_INPUTS = 4096  # beyond this a perceptron is slow, and the user's own network is better
+RIVAL_ROWS = 2**17  # fixed features gain little from more, and training draws few more
 CHECKED_ROWS = 64
 CHECKED_INPUTS = 8  # on which a saved file records the outputs of a user's trained network
 
@@ -62,7 +63,8 @@ class Critic:
         """Whether the rows that took no steps favour it over a fit to the other rows."""
         regression = self.loss.regression
         first = checked_from(len(regression.visits))
-        rival = regression.predictions_of(fit(regression.visits.before(first)), first)
+        rows = regression.visits.before(min(first, RIVAL_ROWS))
+        rival = regression.predictions_of(fit(rows), first)
         return regression.prefers(regression.predict(self.posterior.mean, first), rival)
 
 

@@ -43,11 +43,6 @@ class DenseRows:
         """Φ as an (n, d) tensor."""
         return self.matrix
 
-    def sparse(self) -> "SparseRows":
-        """The same rows, with each entry's column listed."""
-        columns = torch.arange(self.size, device=self.matrix.device)
-        return SparseRows(columns.expand(self.matrix.shape), self.matrix, self.size)
-
     def scaled(self, factors: Tensor) -> "DenseRows":
         """Each row times its factor."""
         return DenseRows(self.matrix * factors[:, None])
@@ -119,9 +114,6 @@ class SparseRows:
 
     def dense(self) -> Tensor:
         return self.filled.new_zeros(len(self), self.size).scatter_add(1, self.indices, self.filled)
-
-    def sparse(self) -> "SparseRows":
-        return self
 
     def compressed(self) -> Any:
         """A sparse array of SciPy, on the host."""
