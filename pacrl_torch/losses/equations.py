@@ -17,7 +17,7 @@ LEAST_RIDGE = 1e-8  # in rows
 DYNAMICS_RIDGE = 0.5  # in rows, times the equations for each row
 PROBES = 8  # random vectors that estimate a trace
 REGRESSION_STEPS = 4
-MOST_LEADING, LEADING_ENTRIES = 512, 2**22  # test functions, and the numbers in them
+MOST_LEADING, LEADING_ENTRIES = 512, 2**21  # test functions, and the numbers in them
 MOST_SWEEPS, SWEPT_ENTRIES, UNSWEPT = 100, 2**20, 1e-3
 
 

@@ -12,7 +12,7 @@ from ..bellman.solver import conjugate_residuals
 from ..models.base import PrecisionForm, cholesky
 from ..models.prior import GaussianPrior
 from .covariance import Covariance, Shapes
-from .equations import Equations
+from .equations import LEADING_ENTRIES, Equations
 from .shapes import Kernel, Shape, offset_shape, prior_shape, smooth_shapes
 from .statistics import Statistics
 
@@ -44,7 +44,8 @@ class Inference:
         shapes = [independent, offset_shape(found.constant, found.used), *smooth[:1]]
         ones = steps.phi.new_ones(len(shapes))
         self._usual = Kernel(shapes, ones, found.actions, ones)
-        tested = min(max(2 * math.isqrt(len(steps.phi)), TESTED[0]), TESTED[1])
+        size = len(steps.phi)
+        tested = max(min(2 * math.isqrt(size), LEADING_ENTRIES // size, TESTED[1]), TESTED[0])
         counts = (TESTED_IF_SPARSE,) * 2 if structure == "sparse" else (tested, tested // 2)
         self.equations = [
             Equations(sums, self._usual, count)

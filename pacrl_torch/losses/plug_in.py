@@ -108,12 +108,12 @@ class PlugInLoss(BoundLoss):
         """A posterior to descend, which starts at the prior's mean on the scale of the values."""
         found = self._inference.found
         with torch.no_grad():
-            steps, equal = found.sums[0], (1 / found.sizes).repeat(found.actions)
-            energy = steps.energy(equal[found.weights]) / steps.count
-            std = ((self._noise * self._units[0] / energy.clamp(min=1e-200)).sqrt() * equal).clamp(
-                1e-100, 1e100
+            steps, equal = found.sums[0], (1 / found.sizes[found.used]).repeat(found.actions)
+            energy = max(float(steps.energy(equal)) / steps.count, 1e-200)
+            std = (self._noise * self._units[0] / energy).sqrt() / found.sizes.repeat(found.actions)
+            start = GaussianPrior(
+                self._centre(), std=std.clamp_(1e-100, 1e100), features=self.features
             )
-            start = GaussianPrior(self._centre(), std=std, features=self.features)
         return GaussianPosterior(start, covariance=covariance)
 
     def without_constant(self, weights: Tensor) -> Tensor:
@@ -195,7 +195,8 @@ class PlugInLoss(BoundLoss):
         return logs, self._units * logs.clamp(-40, 40).exp()
 
     def _centre(self) -> Tensor:
-        centre = self._level * self._inference.shapes.constant.repeat(self._inference.found.actions)
+        shapes = self._inference.shapes
+        centre = shapes.constant.repeat(shapes.actions).mul_(self._level)
         if self.trust is not None:
             centre = (1 - self.lam) * centre
             for prior, weight in zip(self.priors, self.prior_weights, strict=True):

@@ -101,7 +101,7 @@ class PrecisionForm(NamedTuple):
         """KL(other ‖ this Gaussian)."""
         gap = other.mean - self.mean
         if self.precision.ndim == 1:
-            spread = (other.variance() + gap.square()) @ self.precision
+            spread = torch.addcmul(other.variance(), gap, gap) @ self.precision
             sharpness = self.precision.log().sum() / 2
         else:
             sharpness = cholesky(self.precision, 1e-15).diagonal().log().sum()

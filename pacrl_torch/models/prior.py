@@ -71,7 +71,7 @@ class GaussianPrior(Gaussian):
                 "features that the weights were fitted on."
             )
         if covariance is None:
-            root = standard_deviations("std", std, size).expand(size).clone()
+            root = standard_deviations("std", std, size).expand(size).contiguous()
             precision_diagonal = root**-2
         else:
             root = _cholesky(covariance, size)
