@@ -10,6 +10,10 @@ from .base import Covariates, Predictor, Regressor
 from .estimator import Estimator
 from .ridge import RandomFourier, Ridge, ValueRidge
 
+# The share of the error that a second stage must remove to be worth its time. Along few axes,
+# BERMIN's nearby rows find what it would have found.
+GAIN, GAIN_ON_FEW_AXES, FEW_AXES = 0.01, 0.1, 8
+
 
 def as_regressor(regressor: Any) -> Regressor:
     """A `Regressor` as it is, None as `Automatic`, and anything else as an `Estimator`."""
@@ -38,8 +42,8 @@ class Staged(Regressor):
 class Automatic(Regressor):
     """The member of a pool with the least held-out error.
 
-    A later member must win by two standard errors, and by 1%. One member serves all targets:
-    their errors of estimation then move together, and cancel when candidates are compared.
+    A later member must win by two standard errors. One member serves all targets: their errors
+    of estimation then move together, and cancel when candidates are compared.
 
     Args:
         pool: Regressors or scikit-learn-style estimators, simplest first. By default: ridge on
@@ -71,10 +75,11 @@ class Automatic(Regressor):
         errors = [(fit.clamp(low, high) - truth).square_() for fit in fits]
         # No target counts for more because of its scale.
         weights = 1 / errors[0].mean(0).clamp_min(1e-300)
-        best = 0
+        best, worth = 0, GAIN if covariates.observations.shape[1] > FEW_AXES else GAIN_ON_FEW_AXES
         for index, error in enumerate(errors):
             gains = (errors[best] - error) @ weights / len(weights)
-            if gains.mean() > (2 * gains.std(correction=0) / len(gains) ** 0.5).clamp_min(0.01):
+            least = worth * isinstance(pool[index], Staged)
+            if gains.mean() > (2 * gains.std(correction=0) / len(gains) ** 0.5).clamp_min(least):
                 best = index
         return pool[best]
 
