@@ -117,6 +117,8 @@ class BellmanOperator:
                 raise ValueError("it gave NaN")
             cells = self.actions.index_select(0, batch.starting).add_(batch.starts, alpha=width)
             values.scatter_(0, batch.starting, table.flatten().index_select(0, cells).double())
+            if len(batch.ending) == 0:
+                continue
             if choices is None:
                 ahead = state_values(table, None).index_select(0, batch.ends)
             else:
@@ -128,11 +130,10 @@ class BellmanOperator:
     def _tables(self, q: Candidate) -> Iterator[tuple[Batch, Tensor]]:
         """(states, actions) values, a batch at a time. A function sees each distinct state once."""
         if precomputed(q):
-            table, rows = (
-                torch.cat(pair_of(q, self.data)),
-                torch.arange(len(self.data)).to(self.states),
-            )
-            yield Batch(table, rows, rows, rows, rows + len(rows)), table
+            current, following = pair_of(q, self.data)
+            rows = torch.arange(len(current), device=current.device)
+            yield Batch(current, rows, rows, rows[:0], rows[:0]), current
+            yield Batch(following, rows[:0], rows[:0], rows, rows), following
             return
         for batch in self._batches:
             if (table := call(q, batch.states)).ndim > 2:

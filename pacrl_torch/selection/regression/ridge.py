@@ -63,13 +63,16 @@ class Ridge(Regressor):
 
     def fit(self, covariates: Covariates, targets: Tensor, *, seed: int = 0) -> Predictor:
         design, known = self.design(covariates, seed), replace(covariates, values=None)
-        weights = {
-            action: ridge_weights(design(known[rows]), targets[rows], self.penalty)
-            for action, rows in rows_by_code(known.actions).items()
-        }
+        weights, own = {}, targets.new_empty(targets.shape)
+        for action, rows in rows_by_code(known.actions).items():
+            matrix = design(known[rows])
+            weights[action] = ridge_weights(matrix, targets[rows], self.penalty)
+            own.index_copy_(0, rows, matrix @ weights[action])
 
         def predict(new: Covariates) -> Tensor:
-            new, fits = replace(new, values=None), targets.new_zeros(len(new), targets.shape[1])
+            if new is covariates:
+                return own
+            new, fits = replace(new, values=None), own.new_zeros(len(new), own.shape[1])
             for action, rows in rows_by_code(new.actions).items():
                 if action in weights:
                     fits[rows] = design(new[rows]) @ weights[action]
@@ -150,7 +153,8 @@ class ValueRidge(Ridge):
         design = self.design(covariates, seed)
         known = design(covariates)
         weights = ridge_weights(known, targets, self.penalty).T
-        return lambda new: (weights @ (known if new is covariates else design(new)).T).T
+        own = (weights @ known.T).T
+        return lambda new: own if new is covariates else (weights @ design(new).T).T
 
 
 def _values(covariates: Covariates) -> Tensor:
