@@ -182,6 +182,6 @@ def _gap(rms: float, square: float, way: str) -> str:
     return f"its RMS error is at least {rms:.3g} {way}, and its mean square {square:.3g} {way}"
 
 
-def paragraphs(*blocks: Sequence[str]) -> str:
-    """Blocks of lines, with a blank line between those that are not empty."""
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+def paragraphs(*blocks: str | Sequence[str]) -> str:
+    """Texts or lists of lines, with a blank line between those that are not empty."""
+    return "\n\n".join(b if isinstance(b, str) else "\n".join(b) for b in blocks if b)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..certificates.certificate import paragraphs
 from ..domains.logs import Declared
 from .directory import write_result
 
@@ -17,11 +18,6 @@ def describe_data(domain: Any, data: Any) -> str:
     if domain.reward_range is None and domain.return_range is None:
         lines.append("To declare a range on the command line: 'domain.reward_range=[LOW,HIGH]'.")
     return "\n".join(lines)
-
-
-def paragraphs(*parts: str) -> str:
-    """The parts that are not empty, with a blank line between them."""
-    return "\n\n".join(filter(None, parts))
 
 
 def finish(directory: Path, summary: str, record: Mapping[str, Any]) -> None:

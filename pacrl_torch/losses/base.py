@@ -153,7 +153,7 @@ class BoundLoss(nn.Module):
     @property
     def device(self) -> torch.device:
         """Where the loss is computed."""
-        return self.prior.mean.device
+        return self.sample.device
 
     @property
     def units(self) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
 from ..certificates.sample import Sample
@@ -64,10 +63,6 @@ class CriticLoss(BoundLoss):
         **options: Unpack[LossOptions],
     ) -> None:
         super().__init__(data, features, [] if prior is None else [prior], policy, **options)
-
-    @property
-    def device(self) -> torch.device:
-        return self.sample.device
 
     @property
     def regresses(self) -> bool:

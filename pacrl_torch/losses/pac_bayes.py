@@ -112,6 +112,11 @@ class PACBayesLoss(BoundLoss):
         self._latest: Tensor | None = None
         self._stakes = None if pilot is None else self._consult(pilot)
 
+    @property
+    def device(self) -> torch.device:
+        """This loss follows ``to``, and takes its windows along."""
+        return self.prior.mean.device
+
     def posterior(self, covariance: Any = "diagonal") -> GaussianPosterior:
         """A posterior to descend, which starts at the prior.
 

@@ -84,10 +84,6 @@ class PlugInLoss(BoundLoss):
             self.trust = UnitInterval(0.5, length=length).to(self.device)
 
     @property
-    def device(self) -> torch.device:
-        return self.sample.device
-
-    @property
     def lam(self) -> Tensor:
         """λ in [0, 1]; 0 without a prior. Assign a number to move it."""
         return self._units.new_zeros(()) if self.trust is None else self.trust().to(self.device)

@@ -104,10 +104,6 @@ class Theorem3Loss(BoundLoss):
         self._summary = self._summary or self._summarise(episodes)
         return self._summary
 
-    @property
-    def device(self) -> torch.device:
-        return self.sample.device
-
     def _summarise(self, episodes: Episodes) -> tuple[Moments, VarianceTerm | None]:
         options: dict[str, Any] = {"gamma": self.gamma, "horizon": self.steps}
         moments = td_moments(episodes.data, self.features, **options)

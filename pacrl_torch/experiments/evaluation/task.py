@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from pacrl_torch.certificates.certificate import paragraphs
 from pacrl_torch.certificates.result import Result
 from pacrl_torch.data.transitions import Transitions
 from pacrl_torch.domains.base import Domain
@@ -22,7 +23,7 @@ from pacrl_torch.experiments.evaluation.figures import (
 from pacrl_torch.experiments.evaluation.progress import Progress
 from pacrl_torch.experiments.evaluation.truth import baseline_errors
 from pacrl_torch.experiments.problem import RunInputs, load_problem
-from pacrl_torch.experiments.report import describe_data, finish, paragraphs
+from pacrl_torch.experiments.report import describe_data, finish
 
 POSTERIOR = "posterior.safetensors"
 PLOTTED_STATES = 2000

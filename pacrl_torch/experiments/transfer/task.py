@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from omegaconf import DictConfig
 
+from ...certificates.certificate import paragraphs
 from ...domains.epilepsy import EpilepsySurrogate
 from ...domains.epilepsy_recorded import RecordedEpilepsy
 from ...domains.mountain_car import MountainCar
 from ..board import Board
-from ..report import finish, paragraphs
+from ..report import finish
 from .paper import HINDSIGHT, OURS, PaperTask, compare
 from .tables import probe_figure, probe_table, statistics, table
 

@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import reduce
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
@@ -74,7 +75,7 @@ def csv_sheet(text: bytes, mapping: ColumnMap) -> Sheet:
     header = _header([line.decode() for line in lines], mapping)
     start = sum(map(len, lines[: header.titles + 1]))
     notes = [f"Skipped {header.titles} line(s) above the header."] if header.titles else []
-    arrays = _regular_columns(text, start, header)
+    arrays = _regular_columns(text, start, header, notes)
     if arrays is None:
         rows, blocks = _rows(text[start:], header, notes), []
         while block := list(islice(rows, BLOCK_ROWS)):
@@ -110,7 +111,9 @@ def _header(lines: list[str], mapping: ColumnMap) -> Header:
     return header
 
 
-def _regular_columns(text: bytes, start: int, header: Header) -> list[Array] | None:
+def _regular_columns(
+    text: bytes, start: int, header: Header, notes: list[str]
+) -> list[Array] | None:
     """The columns, if each line from ``start`` is blank or one row with the header's cells."""
     padded = text.find(b" ", start) >= 0
     if padded and f'{header.separator} "'.encode() in text:  # Arrow would keep such quotes
@@ -134,10 +137,17 @@ def _regular_columns(text: bytes, start: int, header: Header) -> list[Array] | N
     if padded:
         trimmed = map(pc.utf8_trim_whitespace, columns)
         columns = [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
-    if all(cells.null_count for cells in columns):  # some row may be empty
+    if text.find(b'"', start) >= 0 and any(map(_has_line_breaks, columns)):
         return None
-    quoted = text.find(b'"', start) >= 0
-    return None if quoted and any(map(_has_line_breaks, columns)) else columns
+    if all(cells.null_count for cells in columns):  # some rows may be empty
+        filled = reduce(pc.or_, map(pc.is_valid, columns))
+        columns = [cells.filter(filled) for cells in columns]
+        notes += _skipped(len(filled) - len(columns[0]))
+    return columns
+
+
+def _skipped(empty: int) -> list[str]:
+    return [f"Skipped {empty:,} empty row(s)."] if empty else []
 
 
 def _has_line_breaks(cells: Array) -> bool:
@@ -169,7 +179,7 @@ def _rows(text: bytes, header: Header, notes: list[str]) -> Iterator[list[str | 
                 f"put quotes around any cell that contains {header.separator!r}."
             )
         yield row if len(row) == width else (row + [None] * width)[:width]
-    notes += [f"Skipped {empty:,} empty row(s)."] if empty else []
+    notes += _skipped(empty)
 
 
 def _refuse_enclosed_rows(cells: list[str], header: Header, row: int) -> None:
