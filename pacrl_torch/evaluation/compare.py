@@ -182,7 +182,7 @@ def compare(
             to (n,) actions, (n, actions) probabilities, (n, k) continuous actions or a
             ``torch.distributions.Distribution``, and was made without these data.
         baseline: a policy, or the name of one. By default the policy that logged the data.
-        features: of the states, for a model where they do not recur; by default chosen.
+        features: of the states, for linear values where they do not recur; by default chosen.
         estimator: ``auto``, ``direct``, ``marginalised``, ``importance_sampling``,
             ``weighted_importance_sampling``, ``doubly_robust`` or ``weighted_doubly_robust``.
         delta: the probability that any certified interval misses, and about that of any
@@ -287,9 +287,7 @@ def verdict_of(
         baseline_value=float(base.value),
         support=mine.support,
         estimates=estimates,
-        more_data=2 * max(float(times), 1.0)
-        if open_question
-        else None,  # twice gives a power of 80%
+        more_data=2 * max(float(times), 1.0) if open_question else None,  # for a power of 80%
         assumptions=needs,
         reason=reason,
     )

@@ -24,9 +24,9 @@ class PolicyChoice:
     Attributes:
         names: the keys of a dict of policies; otherwise "policy 0" and so on.
         estimates: each policy's value at first states, or -inf if it has none.
-        scores: the estimates, less an allowance for what the logs leave open.
+        scores: the estimates, less an allowance for steps beyond the logs.
         ranking: best first, by ``scores``, except that ``uncovered`` policies come last.
-        uncovered: the policies that mostly take steps of which the logs say nothing.
+        uncovered: the policies that mostly take steps beyond the logs.
         intervals: (low, high) for each value. They are approximate, but under ``method="values"``
             certified. None if there are none; ``reason`` then says why.
         tied: the pick, then each policy that no other is shown to beat. About 1 - δ of the time,
@@ -98,7 +98,7 @@ class PolicyChoice:
             lines.append(self.verdict.answer)
         if self.support and len(self.names) > 1:
             lines.append(self._rivals())
-        order = "In order of the estimate" + ", less an allowance for doubt" * bool(self.support)
+        order = "In order of the estimate" + ", less an allowance for steps beyond the logs" * bool(self.support)
         lines += ["", f"{order}:", *(self._line(k) for k in self.ranking)]
         if self.verdict is not None:
             lines += [f"{self.name} against {self.verdict.baseline}:", *self.verdict.details]
