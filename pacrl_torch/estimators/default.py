@@ -116,7 +116,11 @@ class Estimates:
         doubted = self._table is None or self._solved[1].remembers
         if has_ratios(self.sample, self.policy):
             if doubted or self.policy is None or weights_last(self.sample, self.policy):
-                best, fallback = blend(best, self._weighted[WEIGHTED[-1]], doubted=doubted)
+                robust = self._weighted[WEIGHTED[-1]]
+                if self.extremes.cut_off >= WHOLE and robust.variance < best.variance:
+                    # After a truncation it rests on the model, whose noise it does not show.
+                    robust = replace(robust, influences=best.influences)
+                best, fallback = blend(best, robust, doubted=doubted)
         elif self._table is None:  # fits to half the data show how much the features matter
             fits = [Model.fit(x, None, self.features).value for x in self.halves if x.census.rows]
             doubt = abs(sum(fits) / len(fits) - self.model.value)
@@ -181,9 +185,9 @@ class SimulatedEstimates(Estimates):
     @property
     def _modelled(self) -> dict[str, Scores]:
         direct, bias = self.simulated.scores, self.simulated.bias
-        corrected = Scores(
-            direct.value + bias.value, direct.influences + bias.influences, bias.noise
-        )
+        # The bias is found with rough weights and values, so it may be as large again.
+        noise = math.hypot(bias.noise, bias.value / 2)
+        corrected = Scores(direct.value + bias.value, direct.influences + bias.influences, noise)
         return {"direct": direct, "marginalised": corrected}
 
     @cached_property
@@ -199,12 +203,10 @@ class SimulatedEstimates(Estimates):
             return *blend(best, robust, doubted=True), gaps
         if not markov:
             return best, _unbounded(best), gaps
-        share = max(1 - bias.margin(0.05) ** 2 / max(bias.value**2, 1e-300), 0)
+        share = max(1 - bias.margin(0.01) ** 2 / max(bias.value**2, 1e-300), 0)
         influences = best.influences + share * bias.influences
         best = replace(best, value=best.value + share * bias.value, influences=influences)
-        # The weights are rough, so a bias that shows clearly may be as large again.
         corrected = self._modelled["marginalised"]
-        corrected = replace(corrected, noise=math.hypot(bias.noise, share * bias.value / 2))
         if self.features is not None and isinstance(self.policy, TargetPolicy):
             # The user's features may know more than the simulator.
             linear = super()._modelled["marginalised"]

@@ -98,8 +98,8 @@ class PolicyChoice:
             lines.append(self.verdict.answer)
         if self.support and len(self.names) > 1:
             lines.append(self._rivals())
-        order = "In order of the estimate" + ", less an allowance for steps beyond the logs" * bool(self.support)
-        lines += ["", f"{order}:", *(self._line(k) for k in self.ranking)]
+        less = ", less an allowance for steps beyond the logs" * bool(self.support)
+        lines += ["", f"In order of the estimate{less}:", *(self._line(k) for k in self.ranking)]
         if self.verdict is not None:
             lines += [f"{self.name} against {self.verdict.baseline}:", *self.verdict.details]
             lines += [f"Not certified: {self.verdict.reason}."] if self.verdict.reason else []

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import pacrl_torch as pacrl
+from pacrl_torch.certificates.declarations import Declarations
 from pacrl_torch.estimators.simulation.states import Rules
+from pacrl_torch.evaluation.off_policy import Logs
 from studies.compare import unusual
 
 
@@ -117,10 +119,11 @@ def test_hundreds_of_actions_each_get_their_own_value():
         (partial(unusual.arms, actions=150, width=2, episodes=2000), 1),
         (partial(unusual.arms, actions=3, width=130, episodes=1000), 1),
         (partial(unusual.point, actions=3, width=130, episodes=150, bowl=False), 1),
+        (partial(unusual.risks, actions=140, episodes=500), 1),
         (partial(unusual.rooms, names=20, episodes=150), 1),
         (partial(unusual.point, actions=3, width=2, episodes=8, bowl=True), 20),
     ],
-    ids=["many actions", "wide bandit", "wide states", "named values", "few rows"],
+    ids=["many actions", "wide bandit", "wide states", "many risks", "named values", "few rows"],
 )
 def test_without_probabilities_the_interval_holds_the_value_and_tells_something(case, runs):
     made, held = case(), 0
@@ -175,3 +178,19 @@ def test_continuous_actions_get_their_exact_values_far_from_the_logger(horizon):
     np.testing.assert_allclose(result.action_value(states, 0 * states + 0.2), pushed, atol=0.12)
     if horizon:
         np.testing.assert_allclose(result.value(states, step=4), -(states[:, 0] ** 2), atol=0.03)
+
+
+def test_the_loggers_value_from_brief_logs_allows_for_the_noise_of_what_follows():
+    """The value is 0. Two thirds of the discount fall after the logs end."""
+    random, found = np.random.default_rng(0), []
+
+    def step(x, a):
+        return 0.8 * x + 0.6 * random.normal(size=x.shape), x[:, 0], np.zeros(len(x), bool)
+
+    for _ in range(20):
+        data = logs(random.normal(size=(30, 1)), step, lambda x: np.zeros(len(x), int), 2)
+        logged = Logs.of(data, Declarations.check(gamma=0.8, off_policy=True), None, seed=0)
+        found.append(
+            logged.approximate(logged.judge(None).estimates.named("auto"), 0.05, gain=False)
+        )
+    assert sum(low < 0 < high for low, high in found) >= 18

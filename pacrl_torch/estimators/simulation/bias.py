@@ -2,8 +2,10 @@
 
 A value's error is the sum, along the policy's episodes, of each step's error in the reward and in
 the worth of the next state. Logged rows show those errors. Each row is weighted by how much more
-likely the policy makes the last few actions, which stands in for the ratio of the occupancies.
+often the policy than the logger is in such states, and takes such actions.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +22,17 @@ JUDGES = 2  # of the members that did not fit a row, which predict it
 WINDOWS = 12  # the most steps whose weights are multiplied
 FEWEST_EFFECTIVE = 30  # rows that a longer window must leave
 RARELY = 0.01  # how often chance may make a longer window contradict a shorter one
+REGIONS, ROWS_PER_REGION = 128, 32  # in which visits are counted
+RIDGE = 0.01  # on all terms of the value function but its constant
 NEAR = 0.2  # the share of logged continuous actions that count as near the policy's
+
+
+class Visits(NamedTuple):
+    """(n, ·) some of a policy's simulated states, the returns that followed, and their weights."""
+
+    states: np.ndarray
+    returns: np.ndarray
+    weights: np.ndarray
 
 
 class Errors:
@@ -33,7 +45,9 @@ class Errors:
         self._rows = rows = simulator.logged.take(slice(count))
         self._observations = as_observations(sample, rows.observations, rows.steps)
         states, following = map(simulator.coding.states, (rows.observations, rows.following))
-        self._rewards = rows.rewards.copy()
+        regions = min(REGIONS, len(states) // ROWS_PER_REGION + 1)
+        self._centres = simulator.standard(states[np.argsort(rows.shuffle)[:regions]])
+        self._regions, self._rewards = self._region(states), rows.rewards.copy()
         self._onward = self._terms(following) * (rows.kinds == GOES_ON)[:, None]
         ranks = simulator.fitted[:, :count] + random.random((MEMBERS, len(states)))
         judges = ranks <= np.sort(ranks, 0)[JUDGES - 1]
@@ -48,28 +62,26 @@ class Errors:
                 self._rewards[chosen[own]] -= step.rewards[own] / JUDGES
                 self._onward[chosen[own]] -= onward[own] / JUDGES
 
-    def worth(self, states: np.ndarray, returns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The coefficients of a rough value function, from simulated states and their returns."""
-        terms = self._terms(states)
-        tests = terms.T * (weights * len(weights) / max(weights.sum(), 1e-300))
-        return np.linalg.solve(tests @ terms + np.eye(len(tests)), tests @ returns)
-
-    def bias(self, policy: Target, worth: np.ndarray, steps: float, units: int) -> Scores:
+    def bias(self, policy: Target, visits: Visits, steps: float, units: int) -> Scores:
         """What the simulator's value lacks, for a policy whose episodes have so many ``steps``.
 
-        One step's weights are the least noisy, and miss how the policy shifts the states. A longer
-        window takes over where it contradicts them, as in Lepski's method.
+        One action's ratio is the least noisy, but misses any shift of the states within a region.
+        A product over a longer window takes over where it contradicts that, as in Lepski's method.
         """
-        rows, ratios = self._rows, self._ratios(policy)
-        errors = steps * (self._rewards + self._sample.declared.gamma * self._onward @ worth)
+        rows, ratios, regions = self._rows, self._ratios(policy), self._regions
+        onward = self._sample.declared.gamma * self._onward @ self._worth(visits)
+        errors = steps * (self._rewards + onward)
+        visited = np.bincount(self._region(visits.states), visits.weights, len(self._centres))
+        visited = visited[regions] / np.bincount(regions)[regions]
+        weights, spread = ratios * visited, np.sqrt(np.average(errors**2, weights=visited + 1e-300))
 
         def mean(weights: np.ndarray) -> Scores:
             shares = weights / max(weights.sum(), 1e-300)
             value, odds = float(shares @ errors), shares / (1 - shares).clip(min=0.01)
-            unseen = errors.std() * (shares.max() or 1.0)  # a lone row shows no spread
+            unseen = spread * (shares.max() or 1.0)  # a lone row shows no spread
             return Scores(value, np.bincount(rows.units, odds * (errors - value), units), unseen)
 
-        found = mean(weights := ratios)
+        found = mean(weights)
         for back in range(1, min(WINDOWS, rows.earlier.max() + 1)):
             weights = weights * np.where(rows.earlier >= back, np.roll(ratios, back), 1)
             if not weights.sum() ** 2 > FEWEST_EFFECTIVE * (weights @ weights):
@@ -77,6 +89,17 @@ class Errors:
             gap = (longer := mean(weights)) - found
             found = longer if abs(gap.value) > gap.margin(RARELY) else found
         return found
+
+    def _worth(self, visits: Visits) -> np.ndarray:
+        """The coefficients of `_terms` in a rough value function."""
+        terms, shares = self._terms(visits.states), visits.weights / visits.weights.sum()
+        tests, penalty = terms.T * shares, np.diag(np.arange(terms.shape[1]) > 0) * RIDGE
+        return np.linalg.solve(tests @ terms + penalty, tests @ visits.returns)
+
+    def _region(self, states: np.ndarray) -> np.ndarray:
+        """(n,) the nearest of some logged states."""
+        points = self._simulator.standard(states)
+        return (np.square(self._centres).sum(1) - 2 * points @ self._centres.T).argmin(1)
 
     def _terms(self, states: np.ndarray) -> np.ndarray:
         points = self._simulator.standard(states).clip(-10, 10)

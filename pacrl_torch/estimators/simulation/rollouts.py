@@ -12,7 +12,7 @@ from ...certificates.sample import Sample
 from ...models.policy import ContinuousPolicy, Target
 from ..coverage import Gaps, action_name, most_wanted
 from ..equations import host
-from .bias import Errors
+from .bias import Errors, Visits
 from .logged import Starts, as_observations, read, time_limit
 from .simulator import MEMBERS, Simulator
 
@@ -58,7 +58,7 @@ def simulate(
     found = []
     for k, policy in enumerate(policies):
         returns, length = run.of(k, run.returns), float(run.of(k, run.lengths).mean())
-        bias = errors.bias(policy, errors.worth(*run.visits(k)), length, starts.units)
+        bias = errors.bias(policy, run.visits(k), length, starts.units)
         scores = _scores(returns, owners, starts, given=sample.first_states is not None)
         found.append(Simulated(scores, bias, run.gaps(k), length, simulator))
     return found
@@ -100,7 +100,7 @@ class Run:
         doubt: (2, n) that share, in each view.
         lost, at_stake: (2, n) the weight that fell into doubt, and the return that it then got.
         wanted: (policies, actions) the mean weight that each action took into strict doubt.
-        marks: the step, states, weights and returns after 1, 2, 4 steps and so on.
+        marks: after 0, 1, 2, 4 steps and so on: the steps to the next, states, weights and returns.
         fussy: the policies that failed on simulated observations, and get ``alike`` instead.
     """
 
@@ -133,10 +133,10 @@ class Run:
                 before = self.weights.copy(), self.returns.copy()
             if not len(live := np.flatnonzero(self.weights)):
                 return
-            self._advance(live, step, random.random((3, MEMBERS, self.shape[2])), horizon)
-            if (step + 1).bit_count() == 1:
+            if step.bit_count() <= 1:
                 now = self.states.astype(np.float32), self.weights.copy(), self.returns.copy()
-                self.marks.append((step + 1, *now))
+                self.marks.append((min(max(step, 1), steps - step), *now))
+            self._advance(live, step, random.random((3, MEMBERS, self.shape[2])), horizon)
         if horizon:
             return
         if self.sample.declared.gamma == 1:  # nothing tells what an endless episode may still get
@@ -152,13 +152,13 @@ class Run:
         rest = values.shape[1:]
         return values.reshape(*self.shape, *rest)[:, policy].reshape(-1, *rest)
 
-    def visits(self, policy: int) -> list[np.ndarray]:
-        """Some of a policy's states, the returns that followed, and how much each counts."""
+    def visits(self, policy: int) -> Visits:
+        """Some of a policy's states. Each mark stands for the steps until the next."""
         parts = []
-        for step, *arrays in self.marks:
+        for span, *arrays in self.marks:
             states, weights, earned, returns = (self.of(policy, x) for x in (*arrays, self.returns))
-            parts.append((states, (returns - earned) / weights.clip(NEGLIGIBLE), weights * step))
-        return [np.concatenate(part) for part in zip(*parts, strict=True)]
+            parts.append((states, (returns - earned) / weights.clip(NEGLIGIBLE), weights * span))
+        return Visits(*map(np.concatenate, zip(*parts, strict=True)))
 
     def gaps(self, policy: int) -> Gaps:
         """How far a policy strayed from the logs."""

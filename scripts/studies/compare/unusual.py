@@ -59,7 +59,9 @@ def _normal(width: int, count: int, generator: np.random.Generator) -> np.ndarra
     return generator.normal(size=(count, width))
 
 
-def point(*, actions: int, width: int, episodes: int, bowl: bool, world: int = 0) -> Case:
+def point(
+    *, actions: int, width: int, episodes: int, bowl: bool, noise: float = 0, world: int = 0
+) -> Case:
     """A noisy point that each action pushes its own way. The target pushes it to the centre.
 
     The reward is highest at the centre of the first coordinate if ``bowl``, and else it rises
@@ -74,6 +76,7 @@ def point(*, actions: int, width: int, episodes: int, bowl: bool, world: int = 0
         x: np.ndarray, a: np.ndarray, generator: np.random.Generator
     ) -> tuple[np.ndarray, ...]:
         rewards = (-(x[:, 0] ** 2) if bowl else np.tanh(x @ slope)) + bonuses[a]
+        rewards += noise * generator.normal(size=len(x)) if noise else 0
         following = 0.8 * x + pushes[a] + 0.3 * generator.normal(size=x.shape)
         return following, rewards, np.zeros(len(x), bool)
 
@@ -84,7 +87,8 @@ def point(*, actions: int, width: int, episodes: int, bowl: bool, world: int = 0
             x[:, :1] * torch.from_numpy(pushes[:, 1]) + torch.from_numpy(4 * pushes @ slope)
         ).softmax(1)
 
-    name = f"{'bowl' if bowl else 'slope'}: {actions:,} actions, {width} coordinates"
+    kind = "noisy " * bool(noise) + ("bowl" if bowl else "slope")
+    name = f"{kind}: {actions:,} actions, {width} coordinates"
     return Case(_task(name, Simulator(partial(_normal, width), step), target, episodes, 10))
 
 
@@ -102,6 +106,27 @@ def arms(*, actions: int, width: int, episodes: int, world: int = 0) -> Case:
 
     name = f"bandit: {actions:,} actions, {width} coordinates"
     return Case(_task(name, Simulator(partial(_normal, width), step), target, episodes, 1))
+
+
+def risks(*, actions: int, episodes: int, world: int = 0) -> Case:
+    """Each step pays 1, and each action has its own risk of an end. The target takes safe ones."""
+    risk = np.random.default_rng(world).uniform(0, 0.5, actions)
+
+    def step(
+        x: np.ndarray, a: np.ndarray, generator: np.random.Generator
+    ) -> tuple[np.ndarray, ...]:
+        following = 0.8 * x + 0.6 * generator.normal(size=x.shape)
+        return (
+            following,
+            np.ones(len(x)),
+            generator.random(len(x)) < risk[a] * (1 + np.tanh(x[:, 0])),
+        )
+
+    def target(x: Tensor) -> Tensor:
+        return torch.from_numpy(-20 * risk).softmax(0).expand(len(x), -1)
+
+    name = f"risks: {actions:,} actions"
+    return Case(_task(name, Simulator(partial(_normal, 2), step), target, episodes, 10))
 
 
 def rooms(*, names: int, episodes: int, world: int = 0) -> Case:
@@ -137,6 +162,8 @@ CASES: Sequence[Callable[..., Case]] = [
     partial(rooms, names=100, episodes=400),
     partial(point, actions=3, width=2, episodes=9, bowl=True),
     partial(point, actions=3, width=2, episodes=4, bowl=False),
+    partial(risks, actions=300, episodes=1500),
+    partial(point, actions=4, width=200, episodes=500, bowl=True, noise=4),
 ]
 
 
