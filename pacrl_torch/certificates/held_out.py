@@ -92,8 +92,9 @@ class HeldOut:
         self.matches, self._matched_share = False, 1.0
         if self._may_match and "value_error" in declared.deltas:
             self.matches = not (pilot or sample).kept(self.horizon).alone.all()
-        if self.matches and self.units > MOST_KEPT and sample.whole is None:
-            # Where a stream's batches end depends on outcomes, so only kept units are paired.
+        # Where a stream's batches end depends on outcomes, so only kept units are paired.
+        self._pairs_kept = self.matches and self.units > MOST_KEPT and sample.whole is None
+        if self._pairs_kept:
             kept = len(sample.kept(self.horizon)) + sample.kept_lost
             self._matched_share = kept / self.units
         if self.matches:
@@ -178,7 +179,7 @@ class HeldOut:
         if "value_error" not in self.declared.deltas:
             return outcome
         (measure, stakes), kinds = self._prepared(outcome), len(self.leverages)
-        if self._matched_share < 1:
+        if self._pairs_kept:
             sums = self.sums(lambda cut: outcome.anchored(cut).squares(self._credits), kinds - 1)
             sums = torch.cat([sums, self.kept_sums(self.sample, measure, kinds)[-3:]])
         else:

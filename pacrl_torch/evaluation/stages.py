@@ -10,7 +10,7 @@ from torch import Tensor
 from ..certificates.held_out import HeldOut, Outcome
 from ..certificates.sample import MOST_KEPT, Sample
 from ..certificates.visited import PER_STEP
-from ..features.base import FeatureMap
+from ..features.base import FeatureMap, evaluation_copy
 from ..features.discrete import StateAction
 from ..features.network import NeuralFeatures
 from ..losses.descent import Listener, along_lambda, descend
@@ -166,7 +166,8 @@ def pooled_posterior(fits: Sequence[Fit]) -> GaussianPrior:
     alike = [fit.belief for fit in fits if _same(fit.belief.features, features)]
     mean = torch.stack([each.mean for each in alike]).mean(0)
     std = torch.stack([each.variance for each in alike]).sum(0).sqrt_() / len(alike)
-    return GaussianPrior(mean, std=std.clamp_(1e-100, 1e100), features=features)
+    # A copy, so that training the prior's features further cannot change a certified function.
+    return GaussianPrior(mean, std=std.clamp_(1e-100, 1e100), features=evaluation_copy(features))
 
 
 def _same(first: FeatureMap, second: FeatureMap) -> bool:

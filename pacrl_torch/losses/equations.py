@@ -13,8 +13,9 @@ from .shapes import Kernel, white_noise
 THIN = 200.0  # τ in rows, where next states are wholly random and the rows are few
 PLENTY = 3.0  # τ halves when the rows reach the squared number of equations, over this
 MANY = 75  # equations; among more, all are thin, and doubting them all would only shrink the fit
-LEAST_RIDGE = 1e-8  # in rows
-DYNAMICS_RIDGE = 0.5  # in rows, times the equations for each row
+LEAST_RIDGE = 1e-10  # in rows
+# The ridge on the dynamics, in rows: if next states are wholly random, and if each row is alone.
+RANDOM_RIDGE, SPARSE_RIDGE = 3.0, 0.5
 PROBES = 8  # random vectors that estimate a trace
 REGRESSION_STEPS = 4
 MOST_LEADING, LEADING_ENTRIES = 512, 2**21  # test functions, and the numbers in them
@@ -60,7 +61,8 @@ class Equations:
             noise = sums.rows[0].T @ white_noise(draws, sums.count, PROBES, seed=3).sign()
             self.rank = self._explained(noise) / PROBES
         fading = 1 + PLENTY * sums.count / max(self.rank, 1) ** 2 + (self.rank / MANY) ** 2
-        self.thin = THIN * self._scatter(draws[:, :PROBES]) ** 2 / fading + LEAST_RIDGE
+        self._randomness = self._scatter(draws[:, :PROBES]) ** 2
+        self.thin = THIN * self._randomness / fading + LEAST_RIDGE
         independent = range(min(self.ahead.shape[1], math.ceil(self.rank - 0.01)))
         chosen = [*independent[:tested], *independent[self._smooth :]]
         self._sampled = [part[:, chosen] for part in leading]
@@ -96,7 +98,7 @@ class Equations:
         that those functions would miss.
         """
         sums = self.sums
-        ridge = DYNAMICS_RIDGE * max(self.rank, 1) / sums.count
+        ridge = RANDOM_RIDGE * self._randomness**2 + SPARSE_RIDGE * max(self.rank, 1) / sums.count
         if sums.small:
             return _solved(*(self._with_ridge(x, ridge) for x in (sums.phi_psi, sums.phi_phi)))
         # The random functions stay out, so that `sample` shows what this regression misses.

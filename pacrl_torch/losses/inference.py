@@ -46,7 +46,7 @@ class Inference:
         self._usual = Kernel(shapes, ones, found.actions, ones)
         size = len(steps.phi)
         tested = max(min(2 * math.isqrt(size), LEADING_ENTRIES // size, TESTED[1]), TESTED[0])
-        counts = (TESTED_IF_SPARSE,) * 2 if structure == "sparse" else (tested, tested // 2)
+        counts = (TESTED_IF_SPARSE,) * 2 if structure == "sparse" else (tested, TESTED[0])
         self.equations = [
             Equations(sums, self._usual, count)
             for sums, count in zip(found.sums, counts, strict=False)

@@ -19,7 +19,8 @@ from ..certificates.sample import Sample
 from ..certificates.targets import Targets
 from ..certificates.unit_losses import Predicted
 from ..data.transitions import Transitions
-from ..features.base import FeatureMap, evaluation_copy, frozen, require_fixed
+from ..features.base import FeatureMap, evaluation_copy, frozen
+from ..features.network import evaluating
 from ..features.rows import Rows
 from ..models.base import Gaussian
 from ..models.clipped import Clipped, clipped_normal
@@ -180,9 +181,14 @@ class PACBayesLoss(BoundLoss):
 
     @torch.no_grad()
     def certify(self, posterior: Gaussian) -> Result:
-        """The function E_μ[clip V], with this loss on all the units as its ``value_error``."""
+        """The function E_μ[clip V], with this loss on all the units as its ``value_error``.
+
+        Both are of the features in evaluation mode, which turns dropout off.
+        """
         self._encoded = None  # the features may have been in training mode
-        outcome = self.outcome(posterior)
+        with evaluating(self.features):
+            outcome = self.outcome(posterior)
+        self._encoded = None
         function, stated = certificate([outcome], fixed="the features, the prior, any pilot")
         assert isinstance(function, PosteriorValue)
         trust = posterior.trust if isinstance(posterior, Posterior) else None
@@ -287,15 +293,14 @@ class PACBayesLoss(BoundLoss):
                 "bound proves nothing. Train them on other data, call requires_grad_(False), and "
                 "build a new loss."
             )
-        if not self._direct:  # `evaluate` passes features that it has checked and frozen
-            return self.features
-        states = self.sample.first.data.observations[:8].to(self.device)
-        require_fixed(self.features, states, "features")  # as they are, not in evaluation mode
+        if not self._direct:  # `evaluate` passes features that it has checked
+            return evaluation_copy(self.features)
         if (self._feature_outputs() - self._outputs).abs().max() > 1e-5 * self._outputs.abs().max():
             raise ValueError(
                 "The features have changed since this loss was built, so they may have been "
                 "trained on these data. Train them on other data, and then build a new loss."
             )
+        states = self.sample.first.data.observations[:8].to(self.device)
         return frozen(self.features, states, "features")
 
     @torch.no_grad()

@@ -23,7 +23,8 @@ def clipped_normal(mean: Tensor, variance: Tensor, low: float, high: float) -> C
     >>> round(clipped_normal(zero, one, 0.0, 100.0).mean.item(), 4)  # 1/sqrt(2π)
     0.3989
     """
-    std = variance.clamp_min(1e-100).sqrt()
+    variance = variance.clamp_min(1e-100)
+    std = variance.sqrt()
     # Measuring from the clipped mean avoids differences of large numbers.
     centre = mean.detach().clamp(low, high)
     offset, signs = mean - centre, mean.new_tensor([1, -1]).view(2, *[1] * mean.ndim)

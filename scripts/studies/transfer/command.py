@@ -9,13 +9,14 @@ from typing import Any
 from pacrl_torch.experiments.board import new_figure
 from pacrl_torch.experiments.tables import markdown_table
 
-from . import ablations, reported, tuning, tuning_applied
+from . import ablations, reported, tuning, tuning_applied, tuning_varied
 from .bench import Bench
 from .family import PRIORS
 from .scores import Cell, first_stage, measure, ratios, whole, without_prior
 
 RUNS = {30: 20, 200: 10, 1500: 5, 10_000: 3}
-SETS = {"reported": reported.FAMILIES, "tuning": tuning.FAMILIES | tuning_applied.FAMILIES}
+TUNING = tuning.FAMILIES | tuning_applied.FAMILIES | tuning_varied.FAMILIES
+SETS = {"reported": reported.FAMILIES, "tuning": TUNING}
 RATIOS = ["error / variance", "over the paper's family", "over the stronger baseline"]
 
 
