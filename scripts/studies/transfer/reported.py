@@ -1,237 +1,242 @@
 """The families whose results are reported. They were written without running the method."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.random import Generator
+from scipy.stats import binom
 from torch import Tensor
 
 from pacrl_torch.domains.base import Domain, Step
 from pacrl_torch.domains.finite import FiniteMDP
 from pacrl_torch.features.base import as_features
 from pacrl_torch.features.discrete import OneHot
-from pacrl_torch.features.smooth import RadialFeatures
+from pacrl_torch.features.smooth import FourierFeatures, RadialFeatures
 from pacrl_torch.features.tiles import TileCoding
 
 from .family import Family, Simulator
-
-Move = Callable[[np.ndarray, Generator], Step]
-
-
-def _simulator(move: Move, low: list[float], high: list[float], **declared: Any) -> Simulator:
-    """First states are uniform on the box. Rewards lie in [0, 1] unless declared otherwise."""
-
-    def start(count: int, rng: Generator) -> np.ndarray:
-        return rng.uniform(low, high, (count, len(low)))
-
-    declared = {"reward_range": (0.0, 1.0), **declared}
-    return Simulator(start, move, low=np.array(low, float), high=np.array(high, float), **declared)
+from .tuning_varied import continuing, simulator
 
 
-def _continuing(columns: list[np.ndarray], rewards: np.ndarray) -> Step:
-    return Step(np.stack(columns, 1), rewards, np.zeros(len(rewards), dtype=bool))
+def gene_pool() -> Family:
+    """Wright–Fisher drift in a herd: 1 coordinate, 51 tabular features, stationary windows of 6."""
+    copies = np.arange(51)
+    share = copies / 50
+
+    def task(selection: float = 0.01, inbred: float = 0, diversity: bool = False) -> Domain:
+        selected = share * (1 + selection) / (1 + selection * share)
+        mixed = 0.96 * selected + 0.02  # animals are bought in from other herds
+        moves = binom.pmf(copies, 50, mixed[:, None])
+        milk = 1 - (1 - share) ** 2 - inbred * (share > 0.75)  # the allele is dominant
+        rewards = 4 * share * (1 - share) if diversity else milk
+        return FiniteMDP(moves, rewards, gamma=0.93, reward_noise=0.2)
+
+    others = task(0.016), task(-0.06), task(inbred=0.3), task(0, diversity=True)
+    return Family(task(), OneHot(51), 6, *others)
 
 
-def credit() -> Family:
-    """Loans with rare defaults: 1 coordinate (grade), 30 tabular features, 8 steps."""
-    grades = np.arange(30)
-    risk = grades / 29
+def glider() -> Family:
+    """The chance of gliding home: 3 coordinates (distance, height, lift), 64 Fourier, episodes."""
+    low, high = [0.0, 0.0, -3.0], [60.0, 2000.0, 3.0]  # km, m and m/s
 
-    def task(drift: float = 0, hazard: float = 0.06, waive: int = 30, slope: float = 1) -> Domain:
-        moves = np.exp(-np.abs(grades - (grades + drift + 0.5 - risk)[:, None]) / 1.2)
-        moves[:, -1] = 0  # the last grade is default, after which a new loan is made
-        default = hazard * risk**3
-        moves *= ((1 - default) / moves.sum(1))[:, None]
-        moves[:, -1] = default
-        moves[-1] = (grades < 20) / 20
-        interest = np.where(grades < waive, 0.3 + 0.5 * slope * (risk - 0.5), 0.0)
-        interest[-1] = -1
-        return FiniteMDP(moves, interest, gamma=0.95, reward_noise=0.05)
-
-    others = task(0.02, 0.07), task(0.4, 0.2), task(waive=21), task(-0.1, 0.01, slope=-1)
-    return Family(task(), OneHot(30), 8, *others)
-
-
-def football() -> Family:
-    """Undiscounted points of a drive: 3 coordinates, 81 tiles, whole episodes of about 3 plays."""
-
-    def task(gain: float = 5.5, red_zone: float = 1, defence: bool = False) -> Domain:
+    def task(sink: float = 1.0, wind: float = 0, lee: float = 0, retrieve: bool = False) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            line, to_go, downs = states.T
-            yards = rng.exponential(gain + 2, len(line)) * np.where(line > 75, red_zone, 1) - 2
-            line, made = (line + yards).clip(0, 100), yards >= to_go
-            to_go = np.where(made, 10, (to_go - yards).clip(max=15))
-            downs = np.where(made, 0, np.floor(downs) + 1)
-            lost = rng.random(len(line)) < 0.025
-            scored, stopped = (line >= 100) & ~lost, (downs >= 3) & ~lost
-            kicked = stopped & (rng.random(len(line)) < (line - 50) / 35)
-            points, ended = np.where(scored, 7.0, 3.0 * kicked), scored | stopped | lost
-            if defence:
-                points = np.where(ended & (points == 0), 7 - 0.07 * line, 0)
-            return Step(np.stack([line, to_go, downs], 1), points, ended)
+            distance, height, lift = states.T
+            circling = (lift > 1.5) & (height < 1500)
+            distance = distance - np.where(circling, 0, 3.6 - wind)
+            climb = lift - sink - lee * (distance > 20)
+            height = height + 120 * climb  # a step lasts two minutes
+            lift = 0.5 * lift + rng.normal(0, 0.9, len(lift))
+            landed = height <= 0
+            home = (distance <= 0) & ~landed
+            rewards = landed * distance.clip(min=0) / 60 if retrieve else home.astype(float)
+            later = np.stack([distance, height, lift], 1).clip(low, high)
+            return Step(later, rewards, landed | home)
 
-        def start(count: int, rng: Generator) -> np.ndarray:
-            return rng.integers([1, 1, 0], [99, 16, 3], (count, 3)).astype(float)
-
-        return Simulator(
-            start,
+        return simulator(
             move,
-            low=np.zeros(3),
-            high=np.array([100.0, 15.0, 3.0]),
+            low,
+            high,
             gamma=1.0,
-            return_range=(0.0, 7.0),
+            reward_range=None,
+            return_range=(0.0, 1.0),
             terminates=True,
             true_value_rollouts=256,
         )
 
-    others = task(5.8), task(2.5), task(red_zone=0.35), task(4, defence=True)
-    return Family(task(), TileCoding([0, 0, 0], [100, 15, 2], 3, 3), None, *others)
+    others = task(1.08), task(1.4, wind=1.2), task(lee=1.5), task(retrieve=True)
+    return Family(task(), FourierFeatures(low, high, 3), None, *others)
 
 
-def heating() -> Family:
-    """A deterministic thermostat: 3 coordinates (air, wall, outside), 64 radial, 4 steps."""
-    low, high = [10.0, 10.0, -10.0], [26.0, 26.0, 15.0]
+def reactor() -> Family:
+    """A deterministic exothermic stirred tank: 2 coordinates, 144 radial features, 10 steps."""
+    low, high = [0.0, 0.0], [1.0, 6.0]  # conversion and dimensionless temperature
 
-    def task(leak: float = 0.06, frost: float = 1, target: float = 21, bill: float = 0) -> Domain:
+    def task(rate: float = 0.072, cooling: float = 0.3, spoil: float = 0, on: int = 1) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            air, wall, outside = states.T
-            power = (0.5 * (target - air)).clip(0, 1)
-            heat = 1.3 * power * np.where(outside < -2, frost, 1)
-            warmer = air + heat + 0.2 * (wall - air) + leak * (outside - air)
-            comfort = np.exp(-(((air - 20.5) / 3) ** 2))
-            rewards = (1 - bill) * comfort + bill * power
-            return _continuing([warmer, wall + 0.05 * (air - wall), 0.99 * outside], rewards)
+            conversion, heat = states.T
+            sold = conversion * (1 - spoil * (heat > 4.5))
+            rewards = sold if on else 1 - heat / 6
+            for _ in range(2):
+                speed = rate * np.exp(heat / (1 + heat / 20))
+                reacted = (1 - conversion) * -np.expm1(-0.05 * speed)
+                conversion = 0.95 * (conversion + reacted)
+                heat = ((heat + 8 * reacted) * (1 - 0.05 * (1 + cooling))).clip(max=6)  # vented
+            return continuing([conversion, heat], rewards)
 
-        return _simulator(move, low, high, gamma=0.92, true_value_rollouts=1)
+        return simulator(move, low, high, gamma=0.95, true_value_rollouts=1)
 
-    others = task(0.064), task(0.12), task(frost=0.3), task(0.03, target=18, bill=1)
-    return Family(task(), RadialFeatures.grid(low, high, 4), 4, *others)
+    others = task(0.075), task(0.05, 0.9), task(spoil=0.3), task(0.06, on=0)
+    return Family(task(), RadialFeatures.grid(low, high, 12), 10, *others)
 
 
-def battery() -> Family:
-    """Storage trading on a noisy price: 2 coordinates (charge, price), 16 coarse tiles, 2 steps."""
+def streaming() -> Family:
+    """Adaptive video with rare outages: 2 coordinates (buffer, link), 16 coarse tiles, 3 steps."""
+    low, high = [0.0, -1.0], [20.0, 2.0]  # seconds of video, and the log of Mbit/s
+    ladder = np.array([0.3, 0.75, 1.2, 1.85, 2.85, 4.3])
 
-    def task(efficiency: float = 0.9, sell: float = 0.5, cap: float = 1, sign: int = 1) -> Domain:
+    def task(link: float = 0.5, outages: float = 0.01, top: int = 5, bill: bool = False) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            charge, price = states.T
-            flow = (1.5 * sign * (price - sell)).clip(-0.25, 0.25).clip(charge - 1, charge)
-            rewards = 4 * flow * np.where(flow > 0, efficiency * price.clip(max=cap), price)
-            later = (0.5 + 0.8 * (price - 0.5) + rng.normal(0, 0.12, len(price))).clip(0, 1)
-            return _continuing([charge - flow, later], rewards)
+            buffer, speed = states.T
+            affordable = np.exp(speed) * (0.4 + buffer / 16)
+            bitrate = ladder[(np.searchsorted(ladder, affordable) - 1).clip(0, top)]
+            speed = link + 0.9 * (speed - link) + rng.normal(0, 0.25, len(speed))
+            speed = speed.clip(low[1], high[1])
+            wait = 4 * bitrate / np.exp(speed) + 15 * (rng.random(len(speed)) < outages)
+            quality = np.log(bitrate / ladder[0]) / np.log(ladder[-1] / ladder[0])
+            stall = (wait - buffer).clip(0, 6)
+            rewards = 1 - bitrate / ladder[-1] if bill else quality - stall / 2
+            return continuing([(buffer - wait).clip(0, 16) + 4, speed], rewards)
 
-        return _simulator(
-            move, [0, 0], [1, 1], gamma=0.8, reward_range=(-1.0, 1.0), true_value_rollouts=96
+        return simulator(
+            move, low, high, gamma=0.8, reward_range=(-3.0, 1.0), true_value_rollouts=96
         )
 
-    others = task(0.85, 0.52), task(0.6, 0.8), task(cap=0.6), task(sign=-1)
-    return Family(task(), TileCoding([0, 0], [1, 1], 1, 4), 2, *others)
+    others = task(0.42, 0.012), task(-0.5, 0.06), task(top=3), task(bill=True)
+    return Family(task(), TileCoding(low, high, 1, 4), 3, *others)
 
 
-def tutoring() -> Family:
-    """A course with dropout: 10 coordinates (skills), 23 callable features, episodes of about 8."""
+def pension() -> Family:
+    """Drawdown with rare crashes: 2 coordinates (savings, age), 288 tiles, whole lives."""
+    low, high = [0.0, 65.0], [30.0, 100.0]  # savings count years of basic spending
 
-    def task(rate: float = 0.3, leave: float = 0.2, mentor: float = 0, sign: int = 1) -> Domain:
+    def task(
+        growth: float = 0.04, crashes: float = 0.02, tested: float = 0, state: bool = False
+    ) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            rows, topic = np.arange(len(states)), rng.integers(10, size=len(states))
-            skill, ability = states[rows, topic], states.mean(1)
-            right = rng.random(len(states)) < 0.5 + 1.6 * sign * (0.7 * ability + 0.3 * skill - 0.5)
-            later = states.copy()
-            later[rows, topic] += rate * (1 - skill) * np.where(right, 1, 0.3)
-            hazard = np.where(right, 0.08, leave) * np.where(states[:, 0] > 0.7, 1 - mentor, 1)
-            return Step(later, right.astype(float), rng.random(len(states)) < hazard)
+            savings, age = states.T
+            drawn = np.minimum(savings, (savings / (3 + 0.5 * (100 - age))).clip(0.6, 3))
+            market = np.exp(rng.normal(growth, 0.1, len(age)))
+            market *= np.where(rng.random(len(age)) < crashes, 0.55, 1)
+            died = (rng.random(len(age)) < 0.012 * np.exp(0.1 * (age - 65))) | (age >= 99)
+            comfort = np.sqrt(drawn / 3) * (1 - tested * (savings > 20))
+            rewards = (1 - drawn / 1.2).clip(min=0) if state else comfort
+            later = np.stack([(savings - drawn) * market, age + 1], 1).clip(low, high)
+            return Step(later, rewards, died)
+
+        return simulator(move, low, high, gamma=0.98, terminates=True, true_value_rollouts=256)
+
+    others = task(0.034, 0.025), task(-0.02, 0.1), task(tested=0.35), task(state=True)
+    return Family(task(), TileCoding(low, high, 8, 6), None, *others)
+
+
+def wildfire() -> Family:
+    """Fire along ten stands of forest: 10 coordinates, 30 callable features, whole episodes."""
+
+    def task(spread: float = 0.35, crew: float = 0.3, town: float = 0, fuel: int = 0) -> Domain:
+        worth = 1 + town * (np.arange(10) >= 8)
+
+        def move(states: np.ndarray, rng: Generator) -> Step:
+            green, burning = states == 0, states == 1  # 2 is burnt out
+            beside = np.pad(burning, ((0, 0), (1, 1)))
+            spared = (1 - 1.5 * spread * beside[:, :-2]) * (1 - 0.5 * spread * beside[:, 2:])
+            spared *= 1 - 0.004 * burning.sum(1, keepdims=True)  # embers seldom carry far
+            luck = rng.random(states.shape)
+            caught, out = green & (luck > spared), burning & (luck < crew)
+            later = states + caught + out
+            loss = green.mean(1) / 4 if fuel else burning @ worth / 10
+            return Step(later, -loss, ~(later == 1).any(1))
 
         def start(count: int, rng: Generator) -> np.ndarray:
-            return 0.6 * rng.random((count, 1)) + 0.4 * rng.random((count, 10))
+            burning, burnt = rng.uniform(0, 0.4, (2, count, 1))
+            luck = rng.random((count, 10))
+            states = 1.0 * (luck < burning) + 2.0 * (luck > 1 - burnt)
+            states[np.arange(count), rng.integers(10, size=count)] = 1
+            return states
 
         return Simulator(
             start,
             move,
             low=np.zeros(10),
-            high=np.ones(10),
+            high=np.full(10, 2.0),
             gamma=0.97,
-            reward_range=(0.0, 1.0),
+            reward_range=(-worth.mean(), 0.0),
             terminates=True,
-            true_value_rollouts=256,
+            true_value_rollouts=128,
         )
 
-    def summary(skills: Tensor) -> Tensor:
-        mean = skills.mean(1, keepdim=True)
-        return torch.cat([torch.ones_like(mean), skills, skills * mean, mean**2, mean**3], 1)
+    def fronts(states: Tensor) -> Tensor:
+        green, burning = (states == 0).double(), (states == 1).double()
+        downwind = burning[:, :-1] * green[:, 1:]
+        return torch.cat([torch.ones_like(green[:, :1]), green, burning, downwind], 1)
 
-    features = as_features(summary, torch.zeros(2, 10, dtype=torch.float64))
-    others = task(0.35, 0.19), task(0.05, 0.7), task(mentor=0.5), task(0.1, sign=-1)
+    features = as_features(fronts, torch.zeros(2, 10, dtype=torch.float64))
+    others = task(0.38, 0.29), task(0.6, 0.18), task(town=1.5), task(0.1, fuel=1)
     return Family(task(), features, None, *others)
 
 
-def outbreak() -> Family:
-    """Deterministic SIRS with lockdowns: 2 coordinates, 100 wide radial features, 10 steps."""
-    low, high = [0.1, 0.0], [0.8, 0.2]
+def opinions() -> Family:
+    """Deterministic bounded confidence: 5 coordinates, 100 scattered radial features, 2 steps."""
 
-    def task(contact: float = 0.6, lockdown: float = 0.4, surge: float = 0, on: int = 1) -> Domain:
+    def task(reach: float = 0.25, pull: float = 0.02, veto: float = 0, split: int = 0) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            susceptible, ill = states.T
-            closed = lockdown * (ill > 0.1)
-            cases = contact * (1 - closed) * susceptible * ill
-            waning = 0.01 * (1 - susceptible - ill)
-            cost = 3 * ill + 0.3 * closed + surge * (ill > 0.14) if on else 1 - susceptible
-            return _continuing(
-                [susceptible - cases + waning, 0.8 * ill + cases], 1 - cost.clip(0, 1)
-            )
+            gaps = states[:, None] - states[:, :, None]
+            trust = np.exp(-0.5 * (gaps / reach) ** 2)
+            later = states + 0.3 * (trust * gaps).sum(2) / trust.sum(2)
+            later += pull * (1 - later)  # a campaign for the motion
+            votes = (1 / (1 + np.exp(-10 * (states - 0.55)))).mean(1)
+            support = votes * (1 - veto * (states[:, 0] < 0.3))
+            return continuing(list(later.T), np.ptp(states, axis=1) if split else support)
 
-        return _simulator(move, low, high, gamma=0.96, true_value_rollouts=1)
+        return simulator(move, [0] * 5, [1] * 5, gamma=0.85, true_value_rollouts=1)
 
-    features = RadialFeatures(RadialFeatures.grid(low, high, 10).points, [0.12, 0.035])
-    others = task(0.63), task(1.1, 0.1), task(surge=0.4), task(0.25, on=0)
-    return Family(task(), features, 10, *others)
+    centres = np.random.default_rng(0).random((100, 5))
+    others = task(0.28, 0.024), task(0.1, 0.1), task(veto=0.8), task(0.12, 0, split=1)
+    return Family(task(), RadialFeatures(centres, 0.4), 2, *others)
 
 
-def reservoir() -> Family:
-    """A dam with rare floods: 1 coordinate (level), 96 overlapping tiles, 5 steps."""
+def taxi() -> Family:
+    """A cab with rare airport fares: 3 coordinates (east, north, hour), 750 tiles, 8 steps."""
+    low, high = [0.0, 0.0, 0.0], [1.0, 1.0, 24.0]
 
-    def task(rain: float = 0.04, floods: float = 0.015, dry: float = 0, head: float = 1) -> Domain:
+    def task(
+        demand: float = 0.7, centre: float = 0.4, toll: float = 0, parcels: bool = False
+    ) -> Domain:
         def move(states: np.ndarray, rng: Generator) -> Step:
-            level = states[:, 0]
-            inflow = rng.exponential(rain, len(level)) + 0.5 * (rng.random(len(level)) < floods)
-            later = level + inflow - np.minimum(level, 0.025 + 0.05 * level)
-            power = (0.5 + head * (np.sqrt(level) - 0.5)) * (level >= dry)
-            return _continuing([later.clip(max=1)], np.where(later > 1.1, -2.0, power))
+            east, north, hour = states.T
+            central = np.exp(-((east - centre) ** 2 + (north - 0.5) ** 2) / 0.15)
+            awake = 0.6 - 0.4 * np.cos(2 * np.pi * (hour - 4) / 24)
+            busy = (1 - central) * (1.2 - awake) if parcels else (0.15 + 0.85 * central) * awake
+            luck = rng.random(len(hour))
+            hired, airport = luck < demand * busy, luck < 0.03 * demand * busy
+            ride = hired * rng.uniform(-0.25, 0.25, (2, len(hour)))
+            to_east = np.where(airport, 0.95, east + ride[0] + 0.06 * (centre - east)).clip(0, 1)
+            to_north = np.where(airport, 0.1, north + ride[1] + 0.06 * (0.5 - north)).clip(0, 1)
+            driven = np.abs(to_east - east) + np.abs(to_north - north)
+            fare = hired * (0.3 + 1.5 * driven) * (1 - toll * ((hour > 15) & (hour < 20)))
+            hour = (hour + 0.25 + driven) % 24
+            return continuing([to_east, to_north, hour], fare - 0.2 * driven)
 
-        return _simulator(
-            move, [0], [1], gamma=0.88, reward_range=(-2.0, 1.0), true_value_rollouts=128
+        return simulator(
+            move, low, high, gamma=0.9, reward_range=(-0.1, 2.8), true_value_rollouts=128
         )
 
-    others = task(0.042, 0.018), task(0.015, 0.04), task(dry=0.2), task(0.03, head=-1)
-    return Family(task(), TileCoding([0], [1], 8, 12), 5, *others)
-
-
-def platoon() -> Family:
-    """Three cars under cruise control: 6 coordinates, 28 callable quadratic features, 3 steps."""
-
-    def task(gain: float = 0.3, brake: float = 0.25, goal: float = 0, fuel: bool = False) -> Domain:
-        def move(states: np.ndarray, rng: Generator) -> Step:
-            gaps, speeds = states[:, :3], states[:, 3:]  # both as deviations from the plan
-            closing = -np.diff(speeds, axis=1, prepend=0)
-            push = (gain * (gaps - goal) + 0.5 * closing).clip(-brake, 0.25)
-            later = speeds + 0.5 * push + rng.uniform(-0.04, 0.04, speeds.shape)
-            rewards = 0.5 - 0.5 * speeds.mean(1) if fuel else 1 - np.square(gaps).mean(1)
-            moved = np.hstack([gaps + 0.3 * closing, later]).clip(-1, 1)
-            return Step(moved, rewards, np.zeros(len(states), dtype=bool))
-
-        return _simulator(move, [-1] * 6, [1] * 6, gamma=0.85, true_value_rollouts=16)
-
-    def quadratic(states: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(states, (1, 0), value=1.0)
-        first, second = torch.triu_indices(7, 7)
-        return padded[:, first] * padded[:, second]
-
-    features = as_features(quadratic, torch.zeros(2, 6, dtype=torch.float64))
-    others = task(0.34), task(0.4, goal=0.8), task(brake=0.1), task(fuel=True)
-    return Family(task(), features, 3, *others)
+    others = task(0.75, 0.42), task(0.35, 0.7), task(toll=0.5), task(parcels=True)
+    return Family(task(), TileCoding(low, high, 6, 5), 8, *others)
 
 
 FAMILIES: dict[str, Callable[[], Family]] = {
     build.__name__: build
-    for build in (credit, football, heating, battery, tutoring, outbreak, reservoir, platoon)
+    for build in (gene_pool, glider, reactor, streaming, pension, wildfire, opinions, taxi)
 }

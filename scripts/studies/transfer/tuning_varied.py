@@ -20,7 +20,7 @@ from .family import Family, Simulator
 Move = Callable[[np.ndarray, Generator], Step]
 
 
-def _simulator(move: Move, low: list[float], high: list[float], **declared: Any) -> Simulator:
+def simulator(move: Move, low: list[float], high: list[float], **declared: Any) -> Simulator:
     """First states are uniform on the box. Rewards lie in [0, 1] unless declared otherwise."""
 
     def start(count: int, rng: Generator) -> np.ndarray:
@@ -30,7 +30,7 @@ def _simulator(move: Move, low: list[float], high: list[float], **declared: Any)
     return Simulator(start, move, low=np.array(low, float), high=np.array(high, float), **declared)
 
 
-def _continuing(columns: list[np.ndarray], rewards: np.ndarray) -> Step:
+def continuing(columns: list[np.ndarray], rewards: np.ndarray) -> Step:
     return Step(np.stack(columns, 1), rewards, np.zeros(len(rewards), dtype=bool))
 
 
@@ -102,9 +102,9 @@ def heating() -> Family:
             warmer = air + heat + 0.2 * (wall - air) + leak * (outside - air)
             comfort = np.exp(-(((air - 20.5) / 3) ** 2))
             rewards = (1 - bill) * comfort + bill * power
-            return _continuing([warmer, wall + 0.05 * (air - wall), 0.99 * outside], rewards)
+            return continuing([warmer, wall + 0.05 * (air - wall), 0.99 * outside], rewards)
 
-        return _simulator(move, low, high, gamma=0.92, true_value_rollouts=1)
+        return simulator(move, low, high, gamma=0.92, true_value_rollouts=1)
 
     others = task(0.064), task(0.12), task(frost=0.3), task(0.03, target=18, bill=1)
     return Family(task(), RadialFeatures.grid(low, high, 4), 4, *others)
@@ -119,9 +119,9 @@ def battery() -> Family:
             flow = (1.5 * sign * (price - sell)).clip(-0.25, 0.25).clip(charge - 1, charge)
             rewards = 4 * flow * np.where(flow > 0, efficiency * price.clip(max=cap), price)
             later = (0.5 + 0.8 * (price - 0.5) + rng.normal(0, 0.12, len(price))).clip(0, 1)
-            return _continuing([charge - flow, later], rewards)
+            return continuing([charge - flow, later], rewards)
 
-        return _simulator(
+        return simulator(
             move, [0, 0], [1, 1], gamma=0.8, reward_range=(-1.0, 1.0), true_value_rollouts=96
         )
 
@@ -176,11 +176,11 @@ def outbreak() -> Family:
             cases = contact * (1 - closed) * susceptible * ill
             waning = 0.01 * (1 - susceptible - ill)
             cost = 3 * ill + 0.3 * closed + surge * (ill > 0.14) if on else 1 - susceptible
-            return _continuing(
+            return continuing(
                 [susceptible - cases + waning, 0.8 * ill + cases], 1 - cost.clip(0, 1)
             )
 
-        return _simulator(move, low, high, gamma=0.96, true_value_rollouts=1)
+        return simulator(move, low, high, gamma=0.96, true_value_rollouts=1)
 
     features = RadialFeatures(RadialFeatures.grid(low, high, 10).points, [0.12, 0.035])
     others = task(0.63), task(1.1, 0.1), task(surge=0.4), task(0.25, on=0)
@@ -196,9 +196,9 @@ def reservoir() -> Family:
             inflow = rng.exponential(rain, len(level)) + 0.5 * (rng.random(len(level)) < floods)
             later = level + inflow - np.minimum(level, 0.025 + 0.05 * level)
             power = (0.5 + head * (np.sqrt(level) - 0.5)) * (level >= dry)
-            return _continuing([later.clip(max=1)], np.where(later > 1.1, -2.0, power))
+            return continuing([later.clip(max=1)], np.where(later > 1.1, -2.0, power))
 
-        return _simulator(
+        return simulator(
             move, [0], [1], gamma=0.88, reward_range=(-2.0, 1.0), true_value_rollouts=128
         )
 
@@ -219,7 +219,7 @@ def platoon() -> Family:
             moved = np.hstack([gaps + 0.3 * closing, later]).clip(-1, 1)
             return Step(moved, rewards, np.zeros(len(states), dtype=bool))
 
-        return _simulator(move, [-1] * 6, [1] * 6, gamma=0.85, true_value_rollouts=16)
+        return simulator(move, [-1] * 6, [1] * 6, gamma=0.85, true_value_rollouts=16)
 
     def quadratic(states: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(states, (1, 0), value=1.0)
