@@ -69,6 +69,10 @@ class Replay:
         self._rewards_range = np.quantile(rows.targets[self._donors, -1], [0, 1])
         spots = self._spots(rows.points[self._donors], codes[self._donors], members)
         self._tree = cKDTree(spots, leafsize=12, compact_nodes=False, balanced_tree=False)
+        # Rows differ in sort where a coordinate with two values differs, such as a name's flag.
+        low, high = rows.points.min(0), rows.points.max(0)
+        self._binary = ((rows.points == low) | (rows.points == high)).all(0)
+        self._sorts = rows.points[:, self._binary]
         others, members = _stacked(held)
         spots = self._spots(rows.points[others], codes[others], members)
         reach = self._tree.query(spots[::16], [NEARBY])[0]
@@ -83,7 +87,8 @@ class Replay:
     ) -> Replayed:
         """``members`` rises. ``uniforms`` shake the points a little, so that the rows vary."""
         means = by_member(self.smooth, points, members)
-        distances, nearest = self._nearby(self._spots(points, codes, members), uniforms)
+        spots = self._spots(points, codes, members)
+        distances, nearest = self._nearby(spots, points[:, self._binary], uniforms)
         residuals, remoteness = self._residuals[nearest], distances / self._radius
         moves = means[:, :-1] + residuals[:, :-1]
         rewards = means[:, -1].clip(*self._rewards_range) + residuals[:, -1]
@@ -93,12 +98,14 @@ class Replay:
         groups = members * (self._unlogged + 1) + codes.clip(max=self._unlogged)
         return np.c_[points[:, : len(self._axes)] @ self._axes, APART * groups]
 
-    def _nearby(self, spots: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Distances to some rows, and those rows. One that is remote is also the nearest."""
+    def _nearby(
+        self, spots: np.ndarray, sorts: np.ndarray, uniforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Distances to some rows, and those rows. The nearest replaces a remote or unlike one."""
         shakes = self._shakes[(uniforms * len(self._shakes)).astype(int)]
         found = self._tree.query(spots + shakes, eps=ROUGHLY)[1]
         distances = np.linalg.norm(self._tree.data[found] - spots, axis=1)
-        far = distances > self._radius
+        far = (distances > self._radius) | (self._sorts[self._donors[found]] != sorts).any(1)
         distances[far], found[far] = self._tree.query(spots[far], eps=ROUGHLY)
         return distances, found
 

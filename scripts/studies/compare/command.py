@@ -53,7 +53,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         ("neural-cells", 1, "of each task's four, for the networks"),
         ("steps", 10_000, "of each FQE"),
         ("dice-steps", 2000, "of each DICE; 0 leaves out the marginal estimators"),
-        ("unusual-runs", 20, "of each unusual task"),
+        ("unusual-runs", 12, "of each unusual task"),
         ("gain-runs", 20, "on ICU-Sepsis"),
     ):
         add(f"--{name}", type=int, default=default, help=f"{meaning} ({default:,})")
