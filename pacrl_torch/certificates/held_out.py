@@ -62,7 +62,7 @@ class HeldOut:
 
     The ``pilot``, other units, fixes the horizon, the kinds of loss and the stake's prior. Without
     one, a horizon that is read off the sample is paid for in δ. All sums are of `powers`, with
-    losses as shares of B.
+    losses as shares of B. The bets get a ``share`` of δ, if others may be made on these units.
 
     Attributes:
         bootstraps: whether first states' values are tested against the function's later values.
@@ -72,7 +72,8 @@ class HeldOut:
         leverages: for each kind, the squared value error is at most this times the mean loss.
     """
 
-    def __init__(self, sample: Sample, pilot: Sample | None) -> None:
+    def __init__(self, sample: Sample, pilot: Sample | None, *, share: float = 1.0) -> None:
+        self._share = share * (1 - sample.spent / sample.declared.delta)
         self.sample, self.pilot, self.declared = sample, pilot, sample.declared
         self.limits, self.units = self.declared.bounded, sample.census.units
         declared, guide, data = self.declared, (pilot or sample).census, sample.first.data
@@ -102,7 +103,7 @@ class HeldOut:
 
     def delta(self, claim: str) -> float:
         """The probability that a claim may fail."""
-        return self.declared.deltas[claim] * (1 - self.sample.spent / self.declared.delta)
+        return self.declared.deltas[claim] * self._share
 
     def confidence(self, claim: str) -> float:
         """The nats that a bet on first windows pays, besides its KL divergences."""

@@ -49,7 +49,9 @@ class Support(Saveable, name="support"):
         return f"about {share} of its episodes take a step that the logs lack{such}"
 
     def __str__(self) -> str:
-        parts = [f"The logs are worth about {self.effective_episodes:,.0f} episodes of the policy"]
+        count = self.effective_episodes
+        worth = f"about {count:,.0f} episodes" if count >= 1.5 else "at most one episode"
+        parts = [f"The logs are worth {worth} of the policy"]
         parts += [self.gaps] if self.gaps else []
         parts += [] if self.markov else ["the observations do not look like Markov states"]
         return "; ".join(parts) + "."

@@ -23,9 +23,12 @@ from ..models.prior import GaussianPrior
 from ..models.value import ActionAverage, LinearValue, ValueFunction
 from .folds import folds
 from .ingredients import Function, Ingredients
+from .networks import worth_trying
 from .off_policy import Logs, check_estimator, continuous_result, with_target
 from .refit import keep_near, wants_refit
 from .stages import PosteriorFamily, Stages, pooled_posterior
+
+RETRY_SHARE = 0.1  # of δ, for a second fit of action values
 
 
 @torch.inference_mode(False)  # the descents need gradients, whatever the caller's mode
@@ -123,7 +126,8 @@ def evaluate(
         ingredients = Ingredients(sample, features, prior, policy, train_features)
     used = fingerprints_of(sources, features, policy, *ingredients.priors)
     schedule = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "seed": seed}
-    stages = Stages(ingredients, structure, posterior, schedule)
+    plain = ingredients.may_learn and structure == "auto" and isinstance(posterior, str)
+    stages = Stages(ingredients, structure, posterior, schedule, tries_network=plain)
     refused, target = refusal(sample, halves, used, ingredients.policy), ingredients.target
     seen = (*used, sample.survey.fingerprint)
     if target is None or asked.forgetting_time is not None:
@@ -139,8 +143,21 @@ def evaluate(
             values = LinearValue(critic.loss.features, critic.posterior.mean, asked.limits)
             result = replace(result, function=ActionAverage(values, target))
         return with_target(result, judged, estimator, certified=refused is None)
-    result = _cross_fit(sample, halves, stages, refused, on_step, seen)
-    return with_target(result, judged, estimator, certified=bool(result.certificate.assumptions))
+    # A network is slow, so it is tried only if fixed features contradict the policy's estimate.
+    # All the data decides that, and so the two attempts share δ.
+    shares = (1 - RETRY_SHARE, RETRY_SHARE) if stages.tries_network else (1.0,)
+    for networks, share in enumerate(shares):
+        attempt = replace(stages, tries_network=bool(networks))
+        fitted = _cross_fit(sample, halves, attempt, refused, on_step, seen, share)
+        result = with_target(
+            fitted, judged, estimator, certified=bool(fitted.certificate.assumptions)
+        )
+        assert result.interval is not None
+        low, high = result.interval
+        agrees = abs(fitted.estimate - (low + high) / 2) <= high - low
+        if agrees or not worth_trying(halves[0], fitted.as_prior().features):
+            break
+    return result
 
 
 def _cross_fit(
@@ -150,6 +167,7 @@ def _cross_fit(
     stated: Certificate | None,
     on_step: Listener | None,
     fingerprints: Sequence[Fingerprint],
+    share: float = 1.0,
 ) -> Result:
     """Both stages on each fold. ``stated`` is a refusal, if no certificate may be given."""
 
@@ -158,7 +176,7 @@ def _cross_fit(
 
     function: ValueFunction
     fits, outcomes, fixed = [], [], "any features and prior as you passed them"
-    tests = [] if stated else [HeldOut(halves[1], halves[0]), HeldOut(halves[0], halves[1])]
+    tests = [] if stated else [HeldOut(halves[1 - k], halves[k], share=share) for k in (0, 1)]
     if stated is None and _enough_units(halves):
         for fold, held in enumerate(tests):
             fits.append(stages.fit(halves[fold], listener(fold), held))

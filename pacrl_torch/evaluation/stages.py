@@ -1,7 +1,7 @@
 """The two stages of `evaluate`, each a descent of a public loss over a posterior."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +57,8 @@ class Stages:
     ingredients: Ingredients
     structure: str
     family: PosteriorFamily
-    schedule: dict[str, Any] = field(default_factory=dict)
+    schedule: dict[str, Any]
+    tries_network: bool  # beside the features that are chosen, where that may pay
 
     def fit(self, training: Sample, on_step: Listener | None, watched: HeldOut | None) -> Fit:
         """The first stage. ``watched`` only adds its bound to the reports of fixed features."""
@@ -69,12 +70,13 @@ class Stages:
         if table is not None and on_step is None and not self._asks_for_weights(training):
             return _table_fit(table)
         given, policy = parts.for_fold(training)
-        plain = self.structure == "auto" and isinstance(self.family, str)
-        if parts.may_learn and plain and policy is None and worth_trying(training, given):
+        if self.tries_network and table is None and worth_trying(training, given):
             options = {"covariance": self.family, "seed": self.schedule["seed"]}
             shown = on_step and (lambda scalars: on_step(_about_network(scalars)))
-            critic = Critic.train(NeuralFeatures(), training, on_step=shown, **options)
-            if critic.beats(lambda rows: self._plug_in(rows, given, None).function):
+            critic = Critic.train(
+                NeuralFeatures(), training, policy=policy, on_step=shown, **options
+            )
+            if critic.beats(lambda rows: self._plug_in(rows, given, policy).function):
                 return self._critic_fit(critic)
         fit = self._plug_in(training, given, policy, on_step, watched)
         return fit if table is None else fit._replace(function=table)

@@ -134,9 +134,13 @@ class Regression:
 
     @torch.no_grad()
     def predictions_of(self, function: Callable[[Tensor], Tensor], first: int) -> Predictions:
-        """The same for another function of states, without a target policy."""
+        """The same for another function, which gives a column for each discrete action."""
         data = self.visits.data[first:]
-        return Predictions(function(data.observations), function(data.next_observations))
+        now, after = function(data.observations), function(data.next_observations)
+        if self._shares is None:
+            return Predictions(now, after)
+        after = (after[:, : self._shares.shape[1]] * self._shares[first:]).sum(1)
+        return Predictions(now.gather(1, self._actions[first:, None])[:, 0], after)
 
     def prefers(self, new: Predictions, old: Predictions) -> bool:
         """Whether the last rows, on which neither function was trained, favour the new one.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,9 @@ def simulate(
         returns, length = run.of(k, run.returns), float(run.of(k, run.lengths).mean())
         bias = errors.bias(policy, run.visits(k), length, starts.units)
         scores = _scores(returns, owners, starts, given=sample.first_states is not None)
+        if sample.census.terminated:  # then the rewards that were taken to go on may end instead
+            tail = float(run.of(k, run.tails).mean())
+            scores = replace(scores, below=max(tail, 0), above=max(-tail, 0))
         found.append(Simulated(scores, bias, run.gaps(k), length, simulator))
     return found
 
@@ -97,6 +101,7 @@ class Run:
     Attributes:
         alike: a logged observation near each state.
         lengths: the sum of each rollout's weights so far.
+        tails: the part of each return that lies beyond the rollout's last step.
         doubt: (2, n) that share, in each view.
         lost, at_stake: (2, n) the weight that fell into doubt, and the return that it then got.
         wanted: (policies, actions) the mean weight that each action took into strict doubt.
@@ -119,7 +124,7 @@ class Run:
         self.alike = first.reshape(MEMBERS, 1, -1).repeat(len(policies), 1)
         self.alike = self.alike.reshape(-1, first.shape[1])
         self.states, size = simulator.coding.states(self.alike), len(self.alike)
-        self.weights, (self.returns, self.lengths) = np.ones(size), np.zeros((2, size))
+        self.weights, (self.returns, self.lengths, self.tails) = np.ones(size), np.zeros((3, size))
         self.doubt, self.lost, self.at_stake = np.zeros((3, 2, size))
         self.marks: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
         self.wanted = np.zeros((len(policies), max(_choices(policies[0]), 1)))
@@ -143,9 +148,9 @@ class Run:
             self.lost += self.weights * (1 - self.doubt)
             return
         fading = self.weights / before[0].clip(min=NEGLIGIBLE)
-        tail = (self.returns - before[1]) * fading / (1 - fading)
-        self.returns += tail
-        self.at_stake += tail * self.doubt
+        self.tails = (self.returns - before[1]) * fading / (1 - fading)
+        self.returns += self.tails
+        self.at_stake += self.tails * self.doubt
 
     def of(self, policy: int, values: np.ndarray) -> np.ndarray:
         """One policy's part of an array with an entry for each rollout."""
