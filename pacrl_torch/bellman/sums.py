@@ -115,7 +115,7 @@ def sums_of_moments(
             index, values = weights.cpu().numpy(), part.values().cpu().numpy()
             whole = sparse.csr_array((values, part.indices().cpu().numpy()), part.shape)
             return of_sparse(whole[index][:, index])
-        return part if len(weights) == len(part) else part[weights[:, None], weights]
+        return part if len(weights) == len(part) else part[weights].index_select(1, weights)
 
     return used, [
         Sums(

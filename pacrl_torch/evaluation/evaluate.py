@@ -154,8 +154,11 @@ def evaluate(
         )
         assert result.interval is not None
         low, high = result.interval
-        agrees = abs(fitted.estimate - (low + high) / 2) <= high - low
-        if agrees or not worth_trying(halves[0], fitted.as_prior().features):
+        off = abs(fitted.estimate - (low + high) / 2) > high - low
+        # All processes must decide alike, and a declaration that is refuted stays so.
+        off = bool(sample.source.total(torch.tensor(float(off), device=sample.device)))
+        refuted = refused is None and not result.certificate.assumptions
+        if not off or refuted or not worth_trying(halves[0], fitted.as_prior().features):
             break
     return result
 

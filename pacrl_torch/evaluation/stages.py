@@ -137,10 +137,15 @@ class Stages:
         """Descend the proved bound on held-out units, with the fit as the prior.
 
         The fit is tested as it stands, with a KL of 0, where the bound is no loss over the weights:
-        for claims about visited states, and on more units or weights than are kept in memory.
+        for a target policy or claims about visited states, and on more units or weights than are kept in memory.
         """
         claims = held.declared.deltas.keys()
-        fixed = claims & PER_STEP or "value_error" not in claims or held.limits.width == 0
+        fixed = (
+            self.ingredients.policy
+            or claims & PER_STEP
+            or "value_error" not in claims
+            or held.limits.width == 0
+        )
         if fixed or fit.posterior is None or held.units > MOST_KEPT:
             return held.test(fit.function, self.ingredients.policy)
         loss = PACBayesLoss(held.sample, *fit.posterior, pilot=held.pilot)

@@ -153,17 +153,24 @@ class SparseRows:
             return other.cross(self, weights).T
         left, right = (self if weights is None else self.scaled(weights))._slots(), other._slots()
         ones = self.indices.new_ones(len(self), dtype=torch.float64)
-        total, symmetric = ones.new_zeros(self.size * other.size), other is self
+        total, squares = ones.new_zeros(self.size * other.size), ones.new_zeros(self.size)
+        symmetric, cells = other is self, torch.empty_like(self._columns[0])
         for slot, (rows, factors) in enumerate(left):
             factors = ones if factors is None else factors
-            offsets = rows * other.size
-            # A symmetric product needs only half of the pairs, and half of each square.
+            # A symmetric product needs only half of the pairs, and its squares are on the diagonal.
             for pair, (columns, values) in enumerate(right[slot * symmetric :]):
                 products = factors if values is None else factors * values
-                halved = symmetric and pair == 0
-                total.scatter_add_(0, offsets + columns, products / 2 if halved else products)
+                if symmetric and pair == 0:
+                    squares.scatter_add_(0, rows, products)
+                else:
+                    total.scatter_add_(
+                        0, torch.add(columns, rows, alpha=other.size, out=cells), products
+                    )
         total = total.view(self.size, other.size)
-        return total + total.T if symmetric else total
+        if symmetric:
+            total = total + total.T
+            total.diagonal().add_(squares)
+        return total
 
     def quadratic(self, matrix: Tensor) -> Tensor:
         flat, total = matrix.reshape(-1), matrix.new_zeros(len(self))

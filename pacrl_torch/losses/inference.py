@@ -92,7 +92,7 @@ class Inference:
             whole = (1 / unused).expand(len(mean))
             if dense:
                 index = weights[:, None], weights
-                return PrecisionForm(mean, whole.diag().index_put(index, precision))
+                return PrecisionForm(mean, whole.diag().index_put_(index, precision))
             diagonal = precision if precision.ndim == 1 else precision.diagonal()
             return PrecisionForm(mean, whole.index_put((weights,), diagonal))
 

@@ -20,7 +20,6 @@ from ..certificates.targets import Targets
 from ..certificates.unit_losses import Predicted
 from ..data.transitions import Transitions
 from ..features.base import FeatureMap, evaluation_copy, frozen
-from ..features.network import evaluating
 from ..features.rows import Rows
 from ..models.base import Gaussian
 from ..models.clipped import Clipped, clipped_normal
@@ -156,11 +155,15 @@ class PACBayesLoss(BoundLoss):
 
     @torch.no_grad()
     def outcome(self, posterior: Gaussian) -> Outcome:
-        """The bets on a posterior, for `certificate`."""
+        """The bets on a posterior, for `certificate`, with the very features that it returns."""
         features, held = self._fixed_features(), self.held_out
         snapshot = self.snapshot(posterior)
-        kl, sums = self.prior.divergence(snapshot), self._sums(snapshot, None)
-        bets = {"value_error": self._bet(sums, kl)}
+        encoded, kl = self._encode(self._cut, features), self.prior.divergence(snapshot)
+
+        def bet(gaussian: Gaussian, kl: Tensor | float) -> Bet:
+            return self._bet(self._powers(encoded, gaussian).sum(0) + len(self.sample.lost), kl)
+
+        bets = {"value_error": bet(snapshot, kl)}
         if not bets["value_error"].cost.isfinite():
             raise ValueError(
                 "The posterior has diverged. Descend again with a lower learning rate."
@@ -171,7 +174,7 @@ class PACBayesLoss(BoundLoss):
         )
         # An anchor must not depend on the units, so it comes from the prior's function.
         if held.pilot is not None and held.bootstraps:
-            bets["anchor"] = self._bet(self._sums(self.prior, None), 0.0)
+            bets["anchor"] = bet(self.prior, 0.0)
 
         def predict(states: Tensor) -> Predicted:
             found = self._predict(features.encode(states.to(self.device)), snapshot)[1]
@@ -185,10 +188,7 @@ class PACBayesLoss(BoundLoss):
 
         Both are of the features in evaluation mode, which turns dropout off.
         """
-        self._encoded = None  # the features may have been in training mode
-        with evaluating(self.features):
-            outcome = self.outcome(posterior)
-        self._encoded = None
+        outcome = self.outcome(posterior)
         function, stated = certificate([outcome], fixed="the features, the prior, any pilot")
         assert isinstance(function, PosteriorValue)
         trust = posterior.trust if isinstance(posterior, Posterior) else None
@@ -198,7 +198,9 @@ class PACBayesLoss(BoundLoss):
             stated,
             fitted=False,
             prior_weights=() if trust is None else (trust().item(),),
-            posterior=as_prior(self.snapshot(posterior), features=function.features),
+            posterior=as_prior(
+                self.snapshot(posterior), features=evaluation_copy(function.features)
+            ),
             fingerprints=(
                 *self._used,
                 *fingerprints_of((), posterior),
@@ -228,11 +230,11 @@ class PACBayesLoss(BoundLoss):
         fresh = found.mean(0) * self.units
         return self._latest.sum(0) + lost + (fresh - fresh.detach())
 
-    def _encode(self, cut: Targets) -> Encoded:
+    def _encode(self, cut: Targets, features: FeatureMap | None = None) -> Encoded:
         if cut.units.device != self.device:
             cut = Targets.join([cut], lambda column: column.to(self.device))
         states = torch.cat([cut.starts, cut.ends]) if self.held_out.bootstraps else cut.starts
-        return Encoded(cut, self.features.encode(states))
+        return Encoded(cut, (features or self.features).encode(states))
 
     def _predict(
         self, rows: Rows, posterior: Gaussian, narrowing: float = 1.0

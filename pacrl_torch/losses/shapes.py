@@ -93,15 +93,17 @@ class Shape:
         return Shape.mixture([self], steps.count / energy[None]) if energy > 0 else self
 
     def _amounts(self, weights: Tensor) -> Tensor:
-        return weights @ self._regression[1]
+        diagonal, root = self._regression
+        sums = (weights / diagonal) @ self.factor
+        return torch.cholesky_solve(sums.reshape(-1, len(root)).T, root).T.reshape(sums.shape)
 
     @cached_property
     def _regression(self) -> tuple[Tensor, Tensor]:
-        """The diagonal, kept above 0, and the map from weights to the likeliest amounts."""
+        """The diagonal, kept above 0, and the factor of the precision of the amounts."""
         diagonal = self.diagonal + 1e-9 * self.variances + 1e-280
         scaled = self.factor / diagonal[:, None]
         gram = self.factor.T @ scaled + self.factor.new_ones(scaled.shape[1]).diag()
-        return diagonal, torch.cholesky_solve(scaled.T, cholesky(gram, 1e-16)).T
+        return diagonal, cholesky(gram, 1e-16)
 
 
 class Kernel:

@@ -266,11 +266,13 @@ def _returns(
 
     Later states of a stationary episode are as good as first ones.
     """
-    later = stride is not None and stride < int(episodes.lengths.max())
-    cut = windows(episodes, gamma=gamma, horizon=None, every_step=later)
-    chosen = episodes.steps % stride == 0 if stride and later else slice(None)
-    parts = (cut.first, cut.last, cut.returns, cut.discounts)
-    return zip(*(part[chosen].split(features.block) for part in parts), strict=True)
+    if stride is None or stride >= int(episodes.lengths.max()):
+        parts = [episodes.starts, episodes.ends, *episodes.returns(gamma)]
+    else:
+        cut = windows(episodes, gamma=gamma, horizon=None, every_step=True)
+        chosen = episodes.steps % stride == 0
+        parts = [part[chosen] for part in (cut.first, cut.last, cut.returns, cut.discounts)]
+    return zip(*(part.split(features.block) for part in parts), strict=True)
 
 
 def _total(source: TransitionStream, moments: Moments) -> Moments:

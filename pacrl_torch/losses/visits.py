@@ -10,6 +10,7 @@ from ..bellman.windows import powers, returns_to_go
 from ..certificates.sample import InMemory, Sample
 from ..data.episodes import Episodes
 from ..data.hashing import hash_ids
+from ..data.transitions import ANNOTATIONS
 from .statistics import anchored
 
 STREAMED_ENTRIES = 2**23  # numbers of observations that are kept from a stream
@@ -110,7 +111,9 @@ def _pooled(sample: Sample) -> Episodes:
 
     data = example.data[:0]
     for name, like in vars(example.data).items():
-        if isinstance(like, Tensor):
+        if name in ANNOTATIONS:  # which only some batches may have, and no fit reads
+            vars(data)[name] = None
+        elif isinstance(like, Tensor):
             vars(data)[name] = joined([vars(part.data)[name] for part in parts], like)
     lengths = joined([part.lengths for part in parts], example.lengths)
     units = joined([part.units for part in parts], example.units)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.fingerprint import Fingerprint
 from ..data.vocabulary import Vocabulary
@@ -177,7 +177,11 @@ def copy_prior(prior: GaussianPrior) -> GaussianPrior:
         raise ValueError(
             f"prior is a {type(prior).__name__}; wrap weights as GaussianPrior(mean, std=...)."
         )
-    return copy.deepcopy(prior, {id(part): part for part in (prior.features, prior.fingerprints)})
+    other = copy.copy(prior)
+    nn.Module.__init__(other)  # which gives it buffers and hooks of its own
+    for name, buffer in prior.named_buffers(remove_duplicate=False):
+        other.register_buffer(name, buffer.clone())
+    return other
 
 
 def as_prior(gaussian: Gaussian, *, features: Any = None) -> GaussianPrior:

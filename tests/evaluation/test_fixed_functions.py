@@ -27,20 +27,37 @@ class Gate(nn.Module):
         return (scores * (1 if self.training else 1e6)).softmax(1)
 
 
-def test_features_are_certified_in_the_mode_that_is_returned():
+class Switched(Gate):
+    """The same, by a switch of its own."""
+
+    sharpness = 1.0
+
+    def train(self, mode=True):
+        self.sharpness = 1.0 if mode else 1e6
+        return super().train(mode)
+
+    def forward(self, states):
+        return (torch.cat([0.1 + 0.01 * states, 0 * states], 1) * self.sharpness).softmax(1)
+
+
+@pytest.mark.parametrize("kind", [Gate, Switched])
+def test_features_are_certified_in_the_mode_that_is_returned(kind):
     data, prior = (
         single_steps(STATES, 0.9 + 0 * STATES[:, 0]),
         pacrl.GaussianPrior([0, 1.9], std=1e-3),
     )
-    loss = pacrl.PACBayesLoss(data, Gate(), prior, **TASK)
+    loss = pacrl.PACBayesLoss(data, kind(), prior, **TASK)
     result = loss.certify(loss.posterior())
     error = float((result.value(STATES) - 0.9).square().mean())
     assert 0.8 < error <= result.certificate.value_error
 
 
-def test_training_a_priors_features_leaves_its_result_alone():
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_training_a_priors_features_leaves_its_result_alone(by_hand):
     network = nn.Sequential(nn.Linear(1, 4), nn.Tanh()).double()
-    result = pacrl.evaluate(single_steps(STATES, STATES[:, 0]), network, **TASK)
+    data, prior = single_steps(STATES, STATES[:, 0]), pacrl.GaussianPrior([0.2] * 4, std=0.01)
+    loss = pacrl.PACBayesLoss(data, network.requires_grad_(False), prior, **TASK)
+    result = loss.certify(loss.posterior()) if by_hand else pacrl.evaluate(data, network, **TASK)
     before = result.value(STATES)
     for weight in result.as_prior().features.parameters():
         weight.data.add_(1)
