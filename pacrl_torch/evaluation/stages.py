@@ -137,7 +137,8 @@ class Stages:
         """Descend the proved bound on held-out units, with the fit as the prior.
 
         The fit is tested as it stands, with a KL of 0, where the bound is no loss over the weights:
-        for a target policy or claims about visited states, and on more units or weights than are kept in memory.
+        for a target policy or claims about visited states, and on more units or weights than are
+        kept in memory.
         """
         claims = held.declared.deltas.keys()
         fixed = (
