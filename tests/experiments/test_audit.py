@@ -231,7 +231,9 @@ def choose_features_on_everything(patch):
 
 def choose_the_horizon_on_held_out_units(patch):
     honest = held_out.HeldOut.__init__
-    patch.setattr(held_out.HeldOut, "__init__", lambda self, own, _: honest(self, own, own))
+    patch.setattr(
+        held_out.HeldOut, "__init__", lambda self, own, _, **how: honest(self, own, own, **how)
+    )
 
 
 def fit_on_held_out_units(patch):
