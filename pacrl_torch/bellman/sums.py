@@ -24,7 +24,7 @@ from .operators import (
 SMALL = 512  # weights, up to which d × d matrices are the quickest way to anything
 
 
-class Targets(NamedTuple):
+class KeptRows(NamedTuple):
     """n targets. Most end where the next begins, so each state's features are held once.
 
     Attributes:
@@ -93,6 +93,11 @@ class Sums:
         values = self.rows[1] @ weights
         return float(values.square().sum()), self.rows[0].T @ values
 
+    def residuals(self, weights: Tensor) -> tuple[float, Tensor]:
+        """The sum of the squares of y - Ψw for (d,) weights, and (d, 1) Φᵀ(y - Ψw)."""
+        energy, steps = self.differences(weights[:, None])
+        return float(self.y_y - 2 * self.psi_y @ weights) + energy, self.phi_y[:, None] - steps
+
 
 def for_each_action(used: Tensor, size: int, actions: int) -> Tensor:
     """The numbers of the weights of some features, where each action has ``size`` weights."""
@@ -133,7 +138,7 @@ def sums_of_moments(
     ]
 
 
-def sums_of_rows(kinds: Sequence[Targets], *, every: bool) -> tuple[Tensor, list[Sums]]:
+def sums_of_rows(kinds: Sequence[KeptRows], *, every: bool) -> tuple[Tensor, list[Sums]]:
     """The same from the rows, whose sums are then formed afresh in each product."""
     mass = kinds[0].returns.new_zeros(kinds[0].states.size)
     for states, ends, _, discounts, *_ in () if every else kinds:
@@ -150,7 +155,7 @@ def sums_of_rows(kinds: Sequence[Targets], *, every: bool) -> tuple[Tensor, list
     return used, [_of_rows(each._replace(states=cut(each.states))).written_out() for each in kinds]
 
 
-def _of_rows(targets: Targets) -> Sums:
+def _of_rows(targets: KeptRows) -> Sums:
     states, ends, returns, discounts, taken, shares = targets
     ones, rows = torch.ones_like(returns), states[: len(ends)]
     psi: Matrix

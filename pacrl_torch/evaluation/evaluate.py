@@ -152,15 +152,19 @@ def evaluate(
         result = with_target(
             fitted, judged, estimator, certified=bool(fitted.certificate.assumptions)
         )
-        assert result.interval is not None
-        low, high = result.interval
-        off = abs(fitted.estimate - (low + high) / 2) > high - low
-        # All processes must decide alike, and a declaration that is refuted stays so.
-        off = bool(sample.source.total(torch.tensor(float(off), device=sample.device)))
-        refuted = refused is None and not result.certificate.assumptions
+        refuted = refused is None and not result.certificate.assumptions  # and so it stays
+        off = _contradicts(fitted.estimate, result, sample)
         if not off or refuted or not worth_trying(halves[0], fitted.as_prior().features):
             break
     return result
+
+
+def _contradicts(mean: float, result: Result, sample: Sample) -> bool:
+    """Whether a mean value lies well outside the result's interval. All processes decide alike."""
+    assert result.interval is not None
+    low, high = result.interval
+    off = abs(mean - (low + high) / 2) > high - low
+    return bool(sample.source.total(torch.tensor(float(off), device=sample.device)))
 
 
 def _cross_fit(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..certificates.sample import Sample
 from ..data.checks import check_actions
 from ..estimators.residuals import checked_model
-from ..estimators.table import recurs
+from ..estimators.table import tabular
 from ..features.base import FeatureMap, as_features, call_on, frozen
 from ..features.discrete import OneHot, StateAction
 from ..features.renamed import SAME_NAMES, choose_by_name
@@ -122,7 +122,7 @@ class Ingredients:
         features, limits = self._features, training.declared.limits
         if self.policy is None or self.priors or not isinstance(features, OneHot | None):
             return None
-        if not training.census.rows or not recurs(training.untimed(training.states())):
+        if not training.census.rows or not tabular(training, self.policy):
             return None
         found = checked_model(training, [training], self.policy, None)[0].tabulated()
         return None if found is None else LinearValue(*found, limits)

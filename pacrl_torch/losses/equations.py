@@ -30,14 +30,16 @@ class Equations:
     less if it pools fewer than about τ rows, counting those of states that U makes alike.
 
     Regressions on the features are exact if the sums are `Sums.small`. Otherwise they are exact on
-    some smooth *leading* functions, and take what each feature adds to those as independent.
+    some smooth *leading* functions, and approach the rest by a few steps of iteration.
 
     Args:
         usual: U, a covariance of the weights that says which functions are smooth.
         tested: how many smooth functions to take for `sample`, beside half as many random ones.
 
     Attributes:
-        tests, images, ahead: (d, p) the leading functions T, with TᵀGT = I; GT; and ΨᵀΦT.
+        tests, images: (d, p) the leading functions T, with TᵀGT = I, and GT. For small sums they
+            span all the features.
+        ahead: ΨᵀΦT, for sums that are not small.
         rank: about the number of independent equations.
         thin: τ.
         rest: (d,) about the diagonal of G beyond the leading functions.
@@ -70,14 +72,15 @@ class Equations:
     def sample(self) -> tuple[Tensor, Tensor]:
         """H and y of a few combinations y = Hθ + noise, whose noises are independent and equal."""
         tests, images, ahead = self._sampled
-        root = cholesky(tests.T @ (images + self.thin * self.usual.solve(tests)))
+        root = cholesky(tests.T @ self.noise(tests, images))
         both = torch.cat([ahead, (self.sums.phi_y @ tests)[None]])
         both = torch.linalg.solve_triangular(root, both.T, upper=False)
         return both[:, :-1], both[:, -1]
 
-    def noise(self, columns: Tensor) -> Tensor:
-        """(G + τU⁻¹) times (d, j) columns."""
-        return self.sums.phi_phi @ columns + self.thin * self.usual.solve(columns)
+    def noise(self, columns: Tensor, images: Tensor | None = None) -> Tensor:
+        """(G + τU⁻¹) times (d, j) columns. Their ``images`` under G may be known already."""
+        images = self.sums.phi_phi @ columns if images is None else images
+        return images + self.thin * self.usual.solve(columns)
 
     def dense_noise(self) -> Tensor:
         """That matrix itself."""
@@ -85,10 +88,8 @@ class Equations:
 
     def unexplained(self, weights: Tensor) -> tuple[float, float]:
         """The summed squared residual that no other weights could explain, and its freedom."""
-        sums, (energy, steps) = self.sums, self.sums.differences(weights[:, None])
-        total = float(sums.y_y - 2 * sums.psi_y @ weights) + energy
-        explained = self._explained(sums.phi_y[:, None] - steps)
-        return max(total - explained, 0), max(sums.count - self.rank, 0)
+        total, sums = self.sums.residuals(weights)
+        return max(total - self._explained(sums), 0), max(self.sums.count - self.rank, 0)
 
     def summing(self, *, tabular: bool) -> Matrix:
         """From the weights of a reward to those of its discounted sum along the dynamics.

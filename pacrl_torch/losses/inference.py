@@ -147,15 +147,10 @@ class Inference:
         for each, noise in zip(equations, noises, strict=True):
             trust = each.sums.squares / (each.sums.squares + each.thin / usual)
             after = after + trust * (each.ahead.square().sum(1) + each.rest) / noise
-            noise_images.append(
-                noise
-                * each.images[:, lead].add(self._usual.solve(each.tests[:, lead]), alpha=each.thin)
-            )
+            noise_images.append(noise * each.noise(each.tests[:, lead], each.images[:, lead]))
             diagonals.append(own * each.rest**2 + noise * (each.rest + each.thin / usual))
-        tests, diagonal = (
-            torch.block_diag(*(e.tests[:, lead] for e in equations)),
-            torch.cat(diagonals),
-        )
+        tests = torch.block_diag(*(each.tests[:, lead] for each in equations))
+        diagonal = torch.cat(diagonals)
         images = signal(*torch.block_diag(*(e.ahead[:, lead] for e in equations)).split(size))
         images += torch.block_diag(*noise_images)
         root = cholesky(tests.T @ images)

@@ -266,7 +266,7 @@ class PACBayesLoss(BoundLoss):
         held, cut = self.held_out, pilot.kept(self.horizon)
         if not len(cut):
             return None
-        encoded, lost = self._encode(cut), pilot.is_kept(pilot.lost).sum()
+        encoded, lost = self._encode(cut), pilot.kept_lost
         if self.features.sparse and self.prior.is_diagonal:
             # Weights that the pilot hardly uses are the widest, and other units will use them.
             usual = self.prior.row_variance(encoded.rows)[: len(cut)].mean() / self.features.entries

@@ -225,8 +225,7 @@ class PlugInLoss(BoundLoss):
         means = torch.stack([constant, *departures], 1)
         # The floors lie just above the rounding error of the moments.
         floor = 1e-12 * float(steps.y_y + steps.energy(means)) / steps.count + 1e-100
-        error = float(steps.y_y - 2 * steps.psi_y @ constant) + steps.differences(means[:, :1])[0]
-        variance = max(error / steps.count, 0) + floor
+        variance = max(steps.residuals(constant)[0] / steps.count, 0) + floor
         # A reward counts for `horizon` steps, and independent ones add up to that much variance.
         usual, shares = USUAL_SCALE * variance * horizon**2, (1, 1, 1, 1 / horizon, 1, 1)
         counts = zip(shares, inference.shapes.counts, strict=True)

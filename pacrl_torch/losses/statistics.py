@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..bellman.moments import Moments
-from ..bellman.sums import SMALL, Sums, Targets, for_each_action, sums_of_moments, sums_of_rows
+from ..bellman.sums import SMALL, KeptRows, Sums, for_each_action, sums_of_moments, sums_of_rows
 from ..bellman.windows import windows
 from ..certificates.sample import Sample
 from ..data.episodes import Episodes
@@ -90,13 +90,13 @@ def gather_statistics(
             places[:] = [sum(places[1:], places[0])]
         return rows
 
-    def held_once(block: _Block) -> Targets:
+    def held_once(block: _Block) -> KeptRows:
         states, following = block.states, block.following
         own = (following != states.roll(-1, 0)).reshape(len(states), -1).any(1)
         numbers = torch.arange(1, len(states) + 1, device=own.device) % len(states)
         ends = torch.where(own, len(states) + own.cumsum(0) - 1, numbers)
         rows = encode(block._replace(states=torch.cat([states, following[own]])))
-        found = Targets(rows, ends, block.returns, block.discounts)
+        found = KeptRows(rows, ends, block.returns, block.discounts)
         if policy is None:
             return found
         taken = as_indices(block.actions, actions, "action")

@@ -8,13 +8,14 @@ import numpy as np
 from omegaconf import DictConfig
 from torch import Tensor
 
+from ...certificates.certificate import paragraphs
 from ...domains.finite import FiniteMDP
 from ...evaluation.compare import Comparison, compare
 from ...evaluation.off_policy import check_estimator
 from ...models.policy import TargetPolicy
 from ..board import Board
 from ..problem import build_domain, build_features, declarations, load_data
-from ..report import describe_data, finish, paragraphs
+from ..report import describe_data, finish
 from .figures import coverage_figure, estimators_figure, gains_figure
 from .policies import import_function, name_specs, read_policy
 

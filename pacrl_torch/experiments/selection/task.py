@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from ...certificates.certificate import paragraphs
 from ...data.splits import hold_out
 from ...data.transitions import Transitions
 from ...domains.base import Domain
@@ -23,7 +24,7 @@ from ...selection.select import FEWEST_ROWS, Selector, check_data, select, uses_
 from ..board import Board
 from ..config import build
 from ..problem import build_domain, build_features, declarations, load_data
-from ..report import describe_data, finish, paragraphs
+from ..report import describe_data, finish
 from .exploring import Exploring
 from .figures import deployment_figure, error_figure
 from .pools import linear_pool
