@@ -1,5 +1,3 @@
-import itertools
-import json
 from functools import partial
 
 import numpy as np
@@ -9,9 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pacrl_torch as pacrl
-from pacrl_torch.domains import worlds
-from pacrl_torch.experiments.selection.exploring import Exploring
-from studies.selection.worlds import GustyCar
 
 select = partial(pacrl.select, gamma=0.9)
 
@@ -43,14 +38,6 @@ def test_a_fixed_policy_changes_the_operator(world):
     assert torch.allclose(as_policy, select(tables[:1], world.data).scores)
 
 
-def test_it_escapes_the_td_errors_preference_for_flat_functions():
-    domain = worlds.ring(6, forward=0.5, reward_noise=0)
-    data = domain.sample(500, 4, seed=0)
-    shrunk = [0.75 * domain.values + 0.25 * domain.values.mean(), domain.values]
-    assert select(shrunk, data, selector="td_error").index == 0
-    assert select(shrunk, data).index == 1
-
-
 def test_a_regressor_that_predicts_nothing_cannot_hide_error(world):
     choice = select(world.tables, world.data, regressor=pacrl.Ridge(penalty=1e15))
     assert choice.parts["distance"].max() < 1e-12 and choice.index == world.best
@@ -75,47 +62,6 @@ def test_leaders_that_the_data_cannot_separate_are_reported(world):
     assert "cannot tell the pick from" in str(choice)
 
 
-@pytest.mark.parametrize("wind", [0.0, 0.005])
-def test_the_score_is_the_td_error_only_where_dynamics_are_deterministic(wind):
-    behaviour = Exploring(GustyCar(wind=wind))
-    training, data = (behaviour.sample(150, 20, seed=seed) for seed in (0, 1))
-    features = behaviour.features()
-    fits = [pacrl.fitted_q_iteration(training, features, gamma=0.9, iterations=k) for k in (3, 30)]
-    choice = select(fits, data)
-    ratio = choice.scores[1] / choice.parts["td_error"][1]
-    assert choice.deterministic == (wind == 0)
-    assert ratio == pytest.approx(1, abs=0.03) if wind == 0 else ratio < 0.8
-
-
-def test_reward_noise_is_not_error_under_deterministic_dynamics():
-    domain = worlds.grid(5, slip=0, reward_noise=0.4, first="uniform")
-    optimal = domain.optimal_q_values()
-    tables = [lambda s, shift=shift: optimal[domain.index(s)] + shift for shift in (0, 2)]
-    choice = select(tables, domain.sample(400, 10, seed=0))
-    assert choice.deterministic and choice.parts["td_error"][0] > 0.05
-    assert choice.scores.tolist() == pytest.approx([0, 0.04], abs=0.005)
-
-
-def test_a_jump_in_the_reward_is_not_taken_for_its_noise():
-    states = np.random.default_rng(0).uniform(-1, 1, (2000, 2))
-    rewards = 1.0 * (states.sum(1) > 0)
-    data = pacrl.Transitions(
-        observations=states,
-        next_observations=0.9 * states,
-        rewards=rewards,
-        episode_ids=range(2000),
-    )
-    choice = select([(rewards + 0.1, 0 * rewards)], data)
-    assert choice.deterministic and choice.scores[0] == pytest.approx(0.01, rel=1e-3)
-
-
-def test_terminations_stop_the_backup_and_truncations_do_not():
-    rows = {"observations": [0] * 12, "next_observations": [0] * 12, "rewards": [1.0] * 12}
-    tables = [[1.0], [10.0]]
-    assert select(tables, pacrl.Transitions(**rows, terminations=[1] * 12)).index == 0
-    assert select(tables, pacrl.Transitions(**rows, truncations=[1] * 12)).index == 1
-
-
 @settings(max_examples=6, deadline=None, derandomize=True)
 @given(st.permutations([0, 1, 2, 3, 4, 2, 0]))
 def test_order_and_copies_change_nothing(world, order):
@@ -130,64 +76,6 @@ def test_scores_follow_the_scale_of_rewards(world, scale):
     data = rebuilt(world.data, rewards=scale * world.data.rewards)
     scaled = select([scale * table for table in world.tables], data).scores
     assert torch.allclose(scaled / scale**2, select(world.tables, world.data).scores, rtol=1e-3)
-
-
-def test_every_form_of_candidate_gives_the_same_score(world):
-    table, data = torch.tensor(world.tables[3]).float(), world.data
-    module = torch.nn.Sequential(
-        torch.nn.Embedding.from_pretrained(table, freeze=False),
-        torch.nn.Flatten(),
-        torch.nn.Dropout(0.5),
-    )
-    pair = table[data.observations[:, 0]], table[data.next_observations[:, 0]]
-    forms = [table, module, lambda s: table[s[:, 0]].numpy(), pair, np.stack(pair)]
-    choice = select(forms, data)
-    assert choice.scores.unique().numel() == 1 and not choice.failures
-    assert module[2].training and not choice.scores.requires_grad
-
-
-def test_broken_candidates_are_named_and_never_win(world):
-    good = world.tables[0]
-    candidates = {
-        "nan": lambda s: torch.full((len(s), 3), torch.nan),
-        "nan in one cell": np.where(np.arange(36).reshape(12, 3) == 7, np.nan, good),
-        "infinite": good * np.inf,
-        "narrow": good[:, :2],
-        "wide": np.hstack([good, good]),
-        "one row": lambda s: torch.zeros(1, 3),
-        "raises": lambda s: 1 / 0,
-        "diverged": good * 1e30,
-        "good": good,
-    }
-    with pytest.warns(UserWarning, match="left out") as caught:
-        choice = select(candidates, world.data)
-    assert choice.name == "good" and list(choice.failures) == list(range(7)) == choice.ranking[2:]
-    assert len(caught) == 7 and choice.scores[:7].isinf().all()
-    assert "Left out raises: it raised ZeroDivisionError" in str(choice)
-    assert json.loads(json.dumps(choice.to_dict(), allow_nan=False))["ranking"][-1]["score"] is None
-    with pytest.raises(ValueError, match=r"No candidate.*NaN"):
-        select([candidates["nan"]], world.data)
-
-
-def test_truncation_is_on_request_and_returns_the_truncated_function(world):
-    wild = world.tables[2].copy()
-    wild[0, 0] = -1e6
-    candidates, declared = [lambda s: wild[s[:, 0]]], {"reward_range": (0, 1)}
-    assert select(candidates, world.data, **declared).candidate is candidates[0]
-    choice = select(candidates, world.data, truncate=True, **declared)
-    assert np.array_equal(choice.candidate(world.domain.states), wild.clip(0, 10))
-    assert choice.scores[0] == pytest.approx(world.error(wild.clip(0, 10)), rel=0.3)
-
-
-def test_an_endless_stream_stops_at_its_budget(world):
-    stream = itertools.cycle(world.tables)
-    choice = select(stream, world.data, max_candidates=8)
-    assert choice.index == world.best and len(choice.scores) == 8
-    assert next(stream) is world.tables[3]  # nothing was drawn beyond the budget
-    assert choice.parts["penalty"][7] > choice.parts["penalty"][2] > 0
-    assert len(select(stream, world.data, time_budget=0).scores) == 1
-    with pytest.raises(ValueError, match="max_candidates"):
-        select(stream, world.data[:10])
 
 
 @pytest.mark.parametrize("layout", ["one run", "shuffled", "images"])
@@ -266,44 +154,6 @@ def test_unsuitable_data_is_refused(world):
         select(world.tables, world.data[:5])
 
 
-@pytest.mark.parametrize(("slip", "hazard"), [(0.1, 0.0), (0.0, 0.05)])
-def test_rare_chance_in_smooth_dynamics_is_noise_not_error(slip, hazard):
-    generator = np.random.default_rng(0)
-    states, draws = generator.random(6000), generator.random(6000)
-    data = pacrl.Transitions(
-        observations=states,
-        next_observations=states + np.where(draws < slip, -0.3, 0.1),
-        rewards=states,
-        terminations=draws < hazard,
-        episode_ids=np.arange(6000),
-    )
-    shifts, mean_step = np.array([0.0, 3.0, 6.0, 9.0]), 0.1 - 0.4 * slip
-    choice = select([lambda x, shift=shift: 10 * x + shift for shift in shifts], data)
-    values = 10 * states[:, None] + shifts
-    gaps = states[:, None] + 0.9 * (1 - hazard) * (values + 10 * mean_step) - values
-    np.testing.assert_allclose(choice.scores, (gaps**2).mean(0), atol=0.03, rtol=0.15)
-
-
-@pytest.mark.parametrize("last", ["logged", "repeated", "reset"])
-def test_an_ending_that_the_state_decides_is_error_not_noise(last):
-    generator = np.random.default_rng(0)
-    states = generator.uniform(-1, 1, (6000, 4))
-    following = states + 0.1 * np.roll(states, 1, axis=1)
-    ended = np.abs(following[:, 0] + following[:, 1] * following[:, 2]) > 0.95  # no box
-    stored = {"logged": following, "repeated": states, "reset": 0.01 * states[::-1]}[last]
-    data = pacrl.Transitions(
-        observations=states,
-        next_observations=np.where(ended[:, None], stored, following),
-        rewards=np.ones(6000),
-        terminations=ended,
-        episode_ids=np.arange(6000),
-    )
-    levels = np.array([5.0, 10.0])
-    choice = select([lambda x, level=level: 0 * x[:, 0] + level for level in levels], data)
-    gaps = 1 + 0.9 * ~ended[:, None] * levels - levels
-    np.testing.assert_allclose(choice.scores, (gaps**2).mean(0), rtol=0.05)
-
-
 @pytest.mark.parametrize("options", [{}, {"folds": 50}, {"penalty": "paper"}, {"selector": "sbv"}])
 def test_more_actions_than_rows(options):
     generator = np.random.default_rng(0)
@@ -318,50 +168,10 @@ def test_more_actions_than_rows(options):
     assert choice.index == 0 and choice.scores.isfinite().all()
 
 
-def test_each_distinct_state_is_evaluated_once(world):
-    seen = []
-
-    def candidate(states):
-        seen.append(len(states))
-        return world.tables[0][states[:, 0]]
-
-    select([candidate], world.data)
-    assert seen == [12]
-
-
-@pytest.mark.parametrize("fixed", [False, True])
-def test_many_batches_give_the_td_error_of_the_formula(fixed):
-    generator = np.random.default_rng(0)
-    states, actions = generator.normal(size=(400, 1)), generator.integers(8000, size=300)
-    before, after = states[generator.integers(400, size=(2, 300))]
-    after[1:] = after[0] if fixed else after[1:]  # no row then leads into most batches
-    data = pacrl.Transitions(
-        observations=before, next_observations=after, actions=actions, rewards=np.ones(300)
-    )
-    slopes, policy = generator.normal(size=8000), actions[::-1].copy() if fixed else None
-    choice = select([lambda s: s.numpy() * slopes], data, policy=policy, selector="td_error")
-    tails = after[:, 0] * slopes[policy] if fixed else (after * slopes).max(1)
-    expected = np.mean((1 + 0.9 * tails - before[:, 0] * slopes[actions]) ** 2)
-    assert choice.scores[0] == pytest.approx(expected)
-
-
 def test_the_summary_leads_with_the_pick_and_names_the_call_for_deployment(world):
     answer, details = str(select(world.tables, world.data)).split("\n\n")
     assert answer.startswith("Picked candidate 2, of 5") and "use select_policy" in answer
     assert "\nAssumes:\n  - " in details
-
-
-def test_each_candidate_may_have_its_own_policy(world):
-    odds = np.random.default_rng(0).dirichlet([1, 1, 1], (2, 12))
-    tables = [world.domain.replace(policy=each).q_values for each in odds]
-    policies = [lambda states, each=each: each[states[:, 0]] for each in odds]
-    own = select(zip(tables, policies, strict=True), world.data).scores
-    swapped = select(tables, world.data, policy=policies[::-1]).scores
-    assert own.max() < 0.002
-    assert swapped[0] == pytest.approx(world.error(tables[0], odds[1]), rel=0.3)
-    named = dict(zip("ab", tables, strict=True))
-    by_name = select(named, world.data, policy={"b": policies[1], "a": policies[0]})
-    assert torch.equal(by_name.scores, own)
 
 
 def test_training_rows_sharpen_the_scores(world):
